@@ -1,0 +1,37 @@
+#pragma once
+
+#include "simd/routines.h"
+#include "simd/vector.h"
+
+namespace opfuse::simd {
+namespace {
+
+// The product is rounded before the sum, so float32 results equal Mul then Add bit for bit.
+template <class T>
+void scale(const ScaleJob& job, int64_t begin, int64_t end) {
+  const bool per_element = job.run == 1;
+  const int64_t span = per_element ? job.period : job.run;
+  int64_t offset = begin % span;
+  int64_t entry = begin / job.run % job.period;
+  for (int64_t count; begin < end; begin += count, offset = 0) {
+    count = smaller(span - offset, end - begin);
+    const T* x = static_cast<const T*>(job.x) + begin;
+    T* y = static_cast<T*>(job.y) + begin;
+    if (!per_element) {
+      // -0 is the one bias that changes no product, not even -0.
+      const Vec factor = splat(job.scale[entry]), bias = splat(job.bias ? job.bias[entry] : -0.0f);
+      transform(y, count, job.bypass_cache, [=](auto lanes) { return lanes(x) * factor + bias; });
+      if (++entry == job.period) entry = 0;
+    } else if (job.bias) {
+      const float *factor = job.scale + offset, *bias = job.bias + offset;
+      transform(y, count, job.bypass_cache, [=](auto lanes) { return lanes(x) * lanes(factor) + lanes(bias); });
+    } else {
+      const float* factor = job.scale + offset;
+      transform(y, count, job.bypass_cache, [=](auto lanes) { return lanes(x) * lanes(factor); });
+    }
+  }
+  if (job.bypass_cache) finish_streaming();
+}
+
+}  // namespace
+}  // namespace opfuse::simd
