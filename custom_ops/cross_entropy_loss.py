@@ -1,0 +1,97 @@
+"""FusedCrossEntropyLossWithMaxSum: the loss from row statistics, and optionally one shard's softmax."""
+
+import numpy as np
+import onnx_ir as ir
+
+from opfuse.core import dims
+from opfuse.core.builder import Builder
+from opfuse.core.dims import Shape
+from opfuse.core.facts import FLOAT32, FLOAT_TYPES, Array, Facts
+from opfuse.core.operator import Attribute, Family, Operand, Operator, register, require
+
+
+def infer(
+    maximum: Facts,
+    total: Facts,
+    predicted: Facts,
+    hidden: Facts | None,
+    weight: Facts | None,
+    logits: Facts | None,
+    *,
+    label_smoothing: float,
+) -> list[Shape | None]:
+    require(label_smoothing == 0, f"label_smoothing must be 0, not {label_smoothing}")
+    require(hidden is None and weight is None, "input and weight must be absent")
+    shapes = [facts.shape for facts in (maximum, total, predicted)]
+    rows = next((shape for shape in shapes if shape is not None), (dims.unknown(),))
+    require(
+        len(rows) == 1 and all(dims.may_equal(shape, rows) for shape in shapes),
+        f"the row statistics must be vectors of one length, not {', '.join(map(dims.describe, shapes))}",
+    )
+    if logits is None:
+        return [rows]
+    require(
+        dims.may_equal(logits.shape, (*rows, dims.unknown())),
+        f"vocab_parallel_logits must have rank 2 and {rows[0]} rows, not shape {dims.describe(logits.shape)}",
+    )
+    return [rows, logits.shape]
+
+
+def body(
+    b: Builder,
+    maximum: ir.Value,
+    total: ir.Value,
+    predicted: ir.Value,
+    hidden: None,
+    weight: None,
+    logits: ir.Value | None,
+    *,
+    label_smoothing: float,
+) -> list[ir.Value]:
+    loss = b.Sub(b.Log(total), predicted)
+    if logits is None:
+        return [loss]
+    shifted = b.Sub(b.cast(logits, FLOAT32), b.unsqueeze(maximum, [1]))
+    return [loss, b.Div(b.Exp(shifted), b.unsqueeze(total, [1]))]
+
+
+def compute(
+    maximum: Array,
+    total: Array,
+    predicted: Array,
+    hidden: None,
+    weight: None,
+    logits: Array | None,
+    *,
+    label_smoothing: float,
+) -> list[Array]:
+    loss = np.log(total) - predicted
+    if logits is None:
+        return [loss]
+    softmax = logits.astype(np.float32, copy=False) - maximum[:, None]
+    np.exp(softmax, out=softmax)
+    softmax /= total[:, None]
+    return [loss, softmax]
+
+
+CROSS_ENTROPY_LOSS = register(
+    Operator(
+        name="FusedCrossEntropyLossWithMaxSum",
+        summary="loss = log(sum_exp_logits) - predicted_logits; softmax = exp(logits - max) / sum",
+        inputs=(
+            Operand("logits_max", FLOAT32),
+            Operand("sum_exp_logits", FLOAT32),
+            Operand("predicted_logits", FLOAT32),
+            Operand("input", FLOAT32, optional=True),
+            Operand("weight", FLOAT32, optional=True),
+            Operand("vocab_parallel_logits", "T", optional=True),
+        ),
+        outputs=(Operand("loss", FLOAT32), Operand("softmax_logits", FLOAT32, optional=True)),
+        attributes=(Attribute("label_smoothing", 0.0),),
+        types={"T": FLOAT_TYPES},
+        chips={Family.A2: {}, Family.A3: {}, Family.ASCEND_950: {}},
+        infer=infer,
+        body=body,
+        compute=compute,
+    )
+)

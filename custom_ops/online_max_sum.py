@@ -1,0 +1,103 @@
+"""OnlineMaxSum: each row's maximum, sum of exponentials and target logit.
+
+With a vocabulary range, the logits are one shard, and a target outside the range gives 0. Without one,
+they are the whole vocabulary: a negative target counts from the end, and one out of range is an error.
+"""
+
+import numpy as np
+import onnx_ir as ir
+
+from opfuse.core import dims
+from opfuse.core.builder import Builder
+from opfuse.core.dims import Shape
+from opfuse.core.facts import FLOAT32, FLOAT_TYPES, INT64, LABEL_TYPES, Array, Facts
+from opfuse.core.operator import Attribute, IllegalOperandsError, Operand, Operator, register, require
+
+WHOLE_VOCABULARY = -1
+
+# Subtracted from a row that is all -inf, so that it has a sum of 0 and merges with other shards.
+_LOWEST = float(np.finfo(np.float32).min)
+_BLOCK_ELEMENTS = 1 << 17
+
+
+def infer(logits: Facts, target: Facts, *, vocab_start_index: int, vocab_end_index: int) -> list[Shape]:
+    start, end = vocab_start_index, vocab_end_index
+    require(
+        start == 0 if end == WHOLE_VOCABULARY else 0 <= start <= end,
+        f"the vocabulary range {start} to {end} is not valid",
+    )
+    require(logits.rank in (None, 2), f"logits must have rank 2, not shape {dims.describe(logits.shape)}")
+    rows, width = logits.shape or (dims.unknown(), dims.unknown())
+    require(
+        dims.may_equal(target.shape, (rows,)),
+        f"target has shape {dims.describe(target.shape)}, but logits has {rows} rows",
+    )
+    if isinstance(width, int):
+        require(width > 0, "logits must have at least one class")
+        require(end - start <= width, f"the vocabulary range is longer than the {width} columns of logits")
+    return [(rows,)] * 3
+
+
+def body(
+    b: Builder, logits: ir.Value, target: ir.Value, *, vocab_start_index: int, vocab_end_index: int
+) -> list[ir.Value]:
+    logits = b.cast(logits, FLOAT32)
+    maximum = b.reduce("ReduceMax", logits, [1])
+    shifted = b.Sub(logits, b.unsqueeze(b.Max(maximum, b.like(_LOWEST, maximum)), [1]))
+    total = b.reduce("ReduceSum", b.Exp(shifted), [1])
+
+    def pick(column: ir.Value) -> ir.Value:
+        return b.squeeze(b.GatherElements(shifted, b.unsqueeze(column, [1]), axis=1), [1])
+
+    if vocab_end_index == WHOLE_VOCABULARY:
+        return [maximum, total, pick(target)]
+    target, start = b.cast(target, INT64), b.constant(vocab_start_index)
+    owned = b.And(b.Not(b.Less(target, start)), b.Less(target, b.constant(vocab_end_index)))
+    predicted = pick(b.Where(owned, b.Sub(target, start), b.constant(0)))
+    return [maximum, total, b.Where(owned, predicted, b.like(0, predicted))]
+
+
+def compute(logits: Array, target: Array, *, vocab_start_index: int, vocab_end_index: int) -> list[Array]:
+    rows, width = logits.shape
+    target = target.astype(np.int64)
+    if vocab_end_index == WHOLE_VOCABULARY:
+        owned = (target >= -width) & (target < width)
+        if not owned.all():
+            row = int(np.argmin(owned))
+            raise IllegalOperandsError(
+                f"label {target[row]} in row {row} is out of range for {width} classes"
+            )
+    else:
+        owned = (target >= vocab_start_index) & (target < vocab_end_index)
+
+    maximum, total, predicted = np.zeros((3, rows), np.float32)
+    step = max(1, _BLOCK_ELEMENTS // width)
+    for first in range(0, rows, step):
+        part = slice(first, first + step)
+        block = logits[part].astype(np.float32, order="C")
+        maximum[part] = block.max(axis=1)
+        block -= np.maximum(maximum[part], _LOWEST)[:, None]
+        predicted[part][owned[part]] = block[owned[part], target[part][owned[part]] - vocab_start_index]
+        total[part] = np.exp(block, out=block).sum(axis=1)
+    return [maximum, total, predicted]
+
+
+ONLINE_MAX_SUM = register(
+    Operator(
+        name="OnlineMaxSum",
+        summary="each row's max, sum of exp(logit - max), and target logit - max, in one pass",
+        inputs=(Operand("logits", "T"), Operand("target", "I")),
+        outputs=(
+            Operand("logits_max", FLOAT32),
+            Operand("sum_exp_logits", FLOAT32),
+            Operand("predicted_logits", FLOAT32),
+        ),
+        attributes=(Attribute("vocab_start_index", 0), Attribute("vocab_end_index", WHOLE_VOCABULARY)),
+        types={"T": FLOAT_TYPES, "I": LABEL_TYPES},
+        chips={},
+        infer=infer,
+        body=body,
+        compute=compute,
+        min_opset=11,
+    )
+)

@@ -1,0 +1,1 @@
+"""Models for the demo, the tests and the benchmarks. They are built by code; no weights are stored."""

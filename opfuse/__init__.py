@@ -1,0 +1,52 @@
+"""Fuse ONNX graphs into Ascend's operators, and run them in ONNX Runtime."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from opfuse.errors import CheckFailedError, OpfuseError
+
+if TYPE_CHECKING:
+    from opfuse import ops
+    from opfuse.deployment import export_atc
+    from opfuse.optimizer import Result, expand, optimize
+    from opfuse.runtime.library import library_path
+    from opfuse.runtime.session import InferenceSession
+
+    __version__: str
+
+__all__ = [
+    "CheckFailedError",
+    "InferenceSession",
+    "OpfuseError",
+    "Result",
+    "expand",
+    "export_atc",
+    "library_path",
+    "ops",
+    "optimize",
+]
+
+# Importing onnx takes a second, which `opfuse --help` should not pay.
+_HOMES = {
+    "InferenceSession": "opfuse.runtime.session",
+    "Result": "opfuse.optimizer",
+    "expand": "opfuse.optimizer",
+    "export_atc": "opfuse.deployment",
+    "library_path": "opfuse.runtime.library",
+    "optimize": "opfuse.optimizer",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name == "__version__":
+            return importlib.import_module("importlib.metadata").version("opfuse")
+        if name == "ops":
+            return importlib.import_module("opfuse.ops")
+        if name in _HOMES:
+            return getattr(importlib.import_module(_HOMES[name]), name)
+        raise AttributeError(f"module 'opfuse' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

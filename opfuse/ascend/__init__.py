@@ -1,0 +1,1 @@
+"""Deployment to Huawei Ascend. Nothing here has run on an NPU."""

@@ -1,0 +1,52 @@
+"""The chips that ATC's `--soc_version` can name, and what each runs."""
+
+from dataclasses import dataclass
+
+from opfuse.core.facts import dtype_name
+from opfuse.core.operator import Family, FusedNode
+
+
+@dataclass(frozen=True)
+class Chip:
+    name: str
+    family: Family
+    cube_cores: int
+    vector_cores: int
+    # The size of each core's unified buffer.
+    ub_bytes: int
+
+    def objection(self, fused: FusedNode) -> str | None:
+        """Why the chip cannot run this node, if it cannot."""
+        operator = fused.operator
+        if self.family not in operator.chips:
+            return f"{self.name} ({self.family}) has no {operator.name} operator"
+        for variable, dtype in operator.bind_types(fused.input_facts).items():
+            if dtype not in operator.chips[self.family].get(variable, operator.types[variable]):
+                return f"{self.name} has no {operator.name} for {dtype_name(dtype)}"
+        return None
+
+
+_TABLE = (
+    (Family.A2, 24, 48, 196608, "910B1 910B2 910B2C"),
+    (Family.A2, 20, 40, 196608, "910B3 910B4 910B4-1"),
+    (Family.A3, 24, 48, 196608, "910_9381 910_9382 910_9391 910_9392"),
+    (Family.A3, 20, 40, 196608, "910_9362 910_9363 910_9372"),
+    (Family.INFERENCE, 10, 8, 262144, "310P1"),
+    (Family.INFERENCE, 8, 7, 262144, "310P3 310P5 310P7"),
+    (Family.ASCEND_950, 28, 56, 253952, "950PR_9579"),
+    (Family.ASCEND_950, 32, 64, 253952, "950PR_9589"),
+    (Family.ASCEND_950, 36, 72, 253952, "950PR_9599"),
+    (Family.EDGE, 1, 1, 253952, "310B1 310B2 310B3 310B4"),
+    (Family.FIRST_GENERATION, 32, 0, 262144, "910A 910ProA 910PremiumA"),
+    (Family.FIRST_GENERATION, 30, 0, 262144, "910B 910ProB"),
+)
+
+CHIPS = {
+    f"Ascend{model}": Chip(f"Ascend{model}", family, cube, vector, ub)
+    for family, cube, vector, ub, models in _TABLE
+    for model in models.split()
+}
+
+
+def find_chip(name: str) -> Chip | None:
+    return next((chip for chip in CHIPS.values() if chip.name.lower() == name.strip().lower()), None)

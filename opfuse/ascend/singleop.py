@@ -1,0 +1,68 @@
+"""The JSON that `atc --singleop` compiles: one entry for each distinct signature."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import onnx_ir as ir
+
+from opfuse.ascend.tensors import NodeSpec, TensorSpec
+from opfuse.core.facts import FLOAT32
+from opfuse.core.operator import Operand
+
+Entry = dict[str, Any]
+
+_ABSENT_INPUT = {"format": "RESERVED", "type": "UNDEFINED", "shape": []}
+
+
+def type_name(dtype: ir.DataType) -> str:
+    """ATC rejects the short spellings fp16, bf16 and fp32."""
+    return dtype.name.lower()
+
+
+def _tensor(slot: Operand, spec: TensorSpec) -> dict[str, Any]:
+    ranges = {"shape_range": [list(pair) for pair in spec.ranges]} if spec.ranges else {}
+    return {
+        "name": slot.name,
+        "format": "ND",
+        "type": type_name(spec.dtype),
+        "shape": list(spec.shape),
+        **ranges,
+    }
+
+
+def _unused_output(slot: Operand) -> TensorSpec:
+    """An output cannot be left out, so it becomes an empty tensor."""
+    return TensorSpec(FLOAT32 if isinstance(slot.dtype, str) else slot.dtype, (0,))
+
+
+def entry_for(spec: NodeSpec, name: str) -> Entry:
+    operator = spec.fused.operator
+    return {
+        "op": operator.name,
+        "name": name,
+        "input_desc": [
+            dict(_ABSENT_INPUT) if tensor is None else _tensor(slot, tensor)
+            for slot, tensor in zip(operator.inputs, spec.inputs, strict=True)
+        ],
+        "output_desc": [
+            _tensor(slot, tensor or _unused_output(slot))
+            for slot, tensor in zip(operator.outputs, spec.outputs, strict=True)
+        ],
+        "attr": [
+            {"name": key, "type": type(value).__name__, "value": value}
+            for key, value in spec.fused.attributes.items()
+        ],
+    }
+
+
+def signature(spec: NodeSpec) -> Hashable:
+    return spec.fused.operator.name, spec.inputs, spec.outputs, tuple(spec.fused.attributes.values())
+
+
+def entries(specs: Sequence[NodeSpec]) -> dict[Hashable, Entry]:
+    """Entries by signature. An entry's name becomes a file name, so it takes nothing from the model."""
+    found: dict[Hashable, Entry] = {}
+    for spec in specs:
+        if signature(spec) not in found:
+            found[signature(spec)] = entry_for(spec, f"{len(found)}_{spec.fused.operator.name}")
+    return found

@@ -1,0 +1,90 @@
+"""The dtype and shape of each fused node's tensors, for given input sizes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from opfuse.core import graphs, interface
+from opfuse.core.dims import Dim
+from opfuse.core.facts import Facts, facts_of
+from opfuse.core.inference import infer
+from opfuse.core.operator import FusedNode, fused_nodes
+from opfuse.errors import OpfuseError
+
+DYNAMIC = -1
+
+# A size, or a range (low, high) in which a high of -1 is unbounded.
+Size = int | tuple[int, int]
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    dtype: ir.DataType
+    shape: tuple[int, ...]
+    # One (low, high) for each DYNAMIC in the shape.
+    ranges: tuple[tuple[int, int], ...] = ()
+
+
+@dataclass(frozen=True)
+class NodeSpec:
+    fused: FusedNode
+    # One entry for each of the operator's operands; None where the node has none.
+    inputs: tuple[TensorSpec | None, ...]
+    outputs: tuple[TensorSpec | None, ...]
+
+
+def _range(low: Dim, high: Dim) -> tuple[int, int]:
+    if isinstance(low, int) and isinstance(high, int):
+        return min(low, high), max(low, high)
+    return low if isinstance(low, int) else 1, DYNAMIC
+
+
+def _spec(fused: FusedNode, exact: Facts, low: Facts, high: Facts) -> TensorSpec:
+    if exact.dtype is None or exact.shape is None or low.shape is None or high.shape is None:
+        raise OpfuseError(
+            f"{graphs.describe(fused.node)}: Ascend needs the dtype and rank of every operand; "
+            "declare them in the model's value_info"
+        )
+    dynamic = [axis for axis, dim in enumerate(exact.shape) if not isinstance(dim, int)]
+    shape = tuple(dim if isinstance(dim, int) else DYNAMIC for dim in exact.shape)
+    return TensorSpec(
+        exact.dtype, shape, tuple(_range(low.shape[axis], high.shape[axis]) for axis in dynamic)
+    )
+
+
+def node_specs(model: ir.Model, sizes: Mapping[str, Size]) -> list[NodeSpec]:
+    """Derived dimensions such as batch*seq get their range by inferring the model at both ends of it."""
+    interface.check_dimension_names(model, sizes)
+    nodes = fused_nodes(model.graph)
+    values = [value for fused in nodes for value in (*fused.inputs, *fused.node.outputs) if value is not None]
+    fixed = {name: size for name, size in sizes.items() if isinstance(size, int)}
+    ranged = {name: size for name, size in sizes.items() if not isinstance(size, int)}
+    lows = {name: low for name, (low, _) in ranged.items()}
+    highs = {name: high for name, (_, high) in ranged.items() if high != DYNAMIC}
+
+    def facts_at(ends: Mapping[str, int]) -> dict[ir.Value, Facts]:
+        infer(model, {**fixed, **ends})
+        return {value: facts_of(value) for value in values}
+
+    exact = facts_at({})
+    runs = exact, facts_at(lows) if lows else exact, facts_at(highs) if highs else exact
+    if sizes:
+        infer(model)
+
+    def specs(fused: FusedNode, operands: list[ir.Value | None]) -> tuple[TensorSpec | None, ...]:
+        return tuple(
+            _spec(fused, *(run[v] for run in runs)) if v is not None and v.name else None for v in operands
+        )
+
+    return [
+        NodeSpec(
+            fused,
+            specs(fused, fused.inputs),
+            specs(
+                fused,
+                [*fused.node.outputs, *[None] * (len(fused.operator.outputs) - len(fused.node.outputs))],
+            ),
+        )
+        for fused in nodes
+    ]

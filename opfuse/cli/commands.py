@@ -1,0 +1,128 @@
+"""Each command's arguments and output."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import opfuse
+from opfuse.cli.options import Model, OutputModel, Passes, Skip, Target, parse_dims
+from opfuse.cli.output import say, show_counts
+from opfuse.errors import OpfuseError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        say(f"opfuse {opfuse.__version__}")
+        raise typer.Exit
+
+
+@app.callback(context_settings={"help_option_names": ["-h", "--help"]})
+def root(
+    version: Annotated[
+        bool, typer.Option("--version", help="Show the version.", callback=_show_version, is_eager=True)
+    ] = False,
+    debug: Annotated[bool, typer.Option("--debug", help="Show the traceback of an error.")] = False,
+) -> None:
+    """Fuse ONNX graphs into Ascend's operators, run them in ONNX Runtime, and export them for ATC."""
+
+
+@app.command()
+def demo(
+    output: Annotated[Path, typer.Option("-o", "--output", help="The folder to write.")] = Path(
+        "opfuse-demo"
+    ),
+) -> None:
+    """Build a small model, fuse it, compare and time both, and write ATC's JSON."""
+    from opfuse.cli.demo import run_demo
+
+    run_demo(output)
+
+
+@app.command()
+def optimize(
+    model: Model,
+    output: OutputModel,
+    target: Target = "generic",
+    passes: Passes = None,
+    skip: Skip = "",
+    no_verify: Annotated[
+        bool, typer.Option("--no-verify", help="Do not run and compare the models.")
+    ] = False,
+    inputs: Annotated[Path | None, typer.Option(metavar="IN.npz", help="Verify on these inputs.")] = None,
+    report: Annotated[Path | None, typer.Option(metavar="R.json", help="Also write the report.")] = None,
+) -> None:
+    """Fuse a model, check that its outputs stay the same, and write it."""
+    from opfuse.core.io import arrays, atomic
+
+    if report is not None and report.suffix.lower() != ".json":
+        raise OpfuseError(f"--report {report}: the name must end in .json")
+    if inputs is not None and no_verify:
+        raise OpfuseError("--inputs is for verifying, so it cannot go with --no-verify")
+    feed = None if inputs is None else arrays.read_npz(inputs)
+    result = opfuse.optimize(model, target, passes, skip, verify=not no_verify, inputs=feed)
+    result.save(output)
+    if report is not None:
+        atomic.write_text(report, result.report.to_json())
+    show_counts(result.report.before, result.report.after)
+    say(result.report)
+    say(f"Wrote {output}")
+
+
+@app.command()
+def run(
+    model: Model,
+    inputs: Annotated[Path, typer.Option(metavar="IN.npz", help="One array per input, by name.")],
+    output: Annotated[Path, typer.Option("-o", "--output", metavar="OUT.npz", help="One array per output.")],
+    backend: Annotated[str, typer.Option(help="native, python or portable.")] = "native",
+) -> None:
+    """Run a model, fused or not, in ONNX Runtime."""
+    from opfuse.core import interface, io
+    from opfuse.core.io import arrays
+    from opfuse.runtime.runner import Runner
+
+    loaded, given = io.load(model), arrays.read_npz(inputs)
+    try:
+        feed = interface.conform(loaded, given)
+    except OpfuseError as error:
+        raise OpfuseError(f"{inputs}: {error}") from error
+    results = Runner(model, backend)(feed)
+    arrays.write_npz(output, results)
+    for name, array in results.items():
+        say(f"{name}: {array.dtype}{list(array.shape)}")
+    say(f"Wrote {output}")
+
+
+@app.command()
+def expand(model: Model, output: OutputModel) -> None:
+    """Turn fused nodes back into standard ONNX."""
+    result = opfuse.expand(model)
+    result.save(output)
+    show_counts(result.report.before, result.report.after)
+    say(f"Wrote {output}")
+
+
+@app.command()
+def atc(
+    model: Model,
+    output: Annotated[Path, typer.Option("-o", "--output", metavar="DIR", help="The folder to write.")],
+    soc: Annotated[str, typer.Option(help="ATC's soc_version, such as Ascend910B3.")],
+    dim: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=N|NAME=LOW:HIGH", help="The size or range of an input dimension."),
+    ] = None,
+) -> None:
+    """Write the single-operator JSON that Ascend's ATC compiles."""
+    from opfuse.cli.ascend import show_export
+
+    show_export(opfuse.export_atc(model, output, soc, parse_dims(dim)), output)
+
+
+@app.command()
+def info() -> None:
+    """Show the back ends, passes, operators and chips of this install."""
+    from opfuse.cli.info import show_info
+
+    show_info()

@@ -1,0 +1,40 @@
+"""Arguments and options that several commands share."""
+
+import re
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from opfuse.errors import OpfuseError
+
+Model = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file.", show_default=False)]
+OutputModel = Annotated[Path, typer.Option("-o", "--output", help="Where to write the model.")]
+Target = Annotated[
+    str,
+    typer.Option(
+        help="generic: every legal site. cpu: not where ONNX Runtime does better. "
+        "Or a chip, such as Ascend910B3."
+    ),
+]
+Passes = Annotated[
+    str | None,
+    typer.Option(metavar="A,B", help="Run only these passes; 'default' stands for the usual ones."),
+]
+Skip = Annotated[str, typer.Option(metavar="A,B", help="Leave these passes out.", show_default=False)]
+
+
+def parse_dims(options: list[str] | None) -> dict[str, int | tuple[int, int]]:
+    """`NAME=N` or `NAME=LOW:HIGH`, where a HIGH of -1 or nothing is unbounded."""
+    sizes: dict[str, int | tuple[int, int]] = {}
+    for option in options or ():
+        found = re.fullmatch(r"\s*(.+?)\s*=\s*([0-9]{1,18})\s*(?:(:)\s*(-1|[0-9]{0,18}))?\s*", option)
+        if found is None:
+            raise OpfuseError(f"--dim {option}: write NAME=N or NAME=LOW:HIGH, as in batch=8 or seq=1:512")
+        name, low, high = found[1], int(found[2]), int(found[4] or -1)
+        if low < 1 or 0 <= high < low:
+            raise OpfuseError(f"--dim {option}: sizes start at 1, and LOW must not exceed HIGH")
+        size = (low, high) if found[3] and low != high else low
+        if sizes.setdefault(name, size) != size:
+            raise OpfuseError(f"--dim {name} is given twice, with different sizes")
+    return sizes

@@ -1,0 +1,125 @@
+"""The standard-ONNX form of fused nodes: as functions that travel with a model, or expanded in place."""
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+
+import onnx_ir as ir
+
+from opfuse.core import dims, graphs
+from opfuse.core.builder import Builder
+from opfuse.core.driver import Driver
+from opfuse.core.facts import Facts, set_facts
+from opfuse.core.operator import DOMAIN, DOMAIN_VERSION, OPERATORS, FusedNode
+from opfuse.core.patterns import Match, Op, Pattern
+from opfuse.core.rules import Declined, Replacement, Rule
+from opfuse.errors import OpfuseError
+
+_IR_WITH_FUNCTIONS = 8
+_IR_WITH_OVERLOADS = 10
+
+# Standard nodes for a fused one, or None to keep it.
+Lowering = Callable[[Builder, FusedNode], Sequence[ir.Value] | None]
+
+
+def _require_buildable(fused: FusedNode, opset: int) -> None:
+    if not fused.is_typed:
+        raise OpfuseError(
+            f"{graphs.describe(fused.node)}: the dtype or rank of an input is unknown, so it cannot be "
+            "written in standard nodes; declare them in the model's value_info"
+        )
+    if opset < fused.operator.min_opset:
+        raise OpfuseError(
+            f"{graphs.describe(fused.node)} needs opset {fused.operator.min_opset}, not {opset}"
+        )
+
+
+def body(b: Builder, fused: FusedNode) -> Sequence[ir.Value]:
+    _require_buildable(fused, b.opset)
+    return fused.operator.body(b, *fused.inputs, **fused.attributes)
+
+
+def expand(model: ir.Model, lowering: Lowering = body) -> int:
+    """Replace fused nodes with standard ones, and say how many."""
+
+    def rewrite(match: Match, b: Builder) -> Replacement | Declined:
+        results = lowering(b, FusedNode.of(match.root))
+        if results is None:
+            return Declined("kept")
+        pairs = list(zip(match.root.outputs, results, strict=False))
+        return {old: new for old, new in pairs if graphs.is_used(old)} or dict(pairs[:1])
+
+    patterns: list[Pattern] = [Op(name, domain=DOMAIN) for name in OPERATORS]
+    driver = Driver(model)
+    driver.run([Rule("expand", "", functools.reduce(Pattern.__or__, patterns), rewrite)], include_dead=True)
+    return len(driver.fusions)
+
+
+def _function(fused: FusedNode, opset: int) -> ir.Function:
+    _require_buildable(fused, opset)
+    operator = fused.operator
+    formals = [ir.Value(name=slot.name) for slot in operator.inputs[: len(fused.node.inputs)]]
+    arguments: list[ir.Value | None] = [None] * len(operator.inputs)
+    for index, facts in enumerate(fused.input_facts):
+        if facts is not None:
+            arguments[index] = formals[index]
+            set_facts(formals[index], Facts(facts.dtype, tuple(dims.unknown() for _ in facts.shape or ())))
+
+    b = Builder(opset)
+    results = list(operator.body(b, *arguments, **fused.attributes))[: len(fused.node.outputs)]
+    for slot, result in zip(operator.outputs, results, strict=False):
+        result.name = slot.name
+    constants = [ir.node("Constant", [], {"value": value.const_value}) for value in b.constants]
+    for value, node in zip(b.constants, constants, strict=True):
+        value.replace_all_uses_with(node.outputs[0])
+    graph = ir.Graph(
+        formals, results, nodes=constants + b.nodes, opset_imports={"": opset}, doc_string=operator.summary
+    )
+    # The body is specialised for the attributes' values, but a caller may only pass declared ones.
+    declared = [
+        ir.Attr(attribute.name, ir.AttributeType.UNDEFINED, None) for attribute in operator.attributes
+    ]
+    return ir.Function(DOMAIN, operator.name, graph=graph, attributes=declared)
+
+
+def _variant(fused: FusedNode) -> Hashable:
+    operands = tuple(facts and (facts.dtype, facts.rank) for facts in fused.input_facts)
+    node = fused.node
+    return node.op_type, operands, tuple(fused.attributes.values()), len(node.inputs), len(node.outputs)
+
+
+def attach_functions(model: ir.Model) -> None:
+    """Give every fused node a function, and the model the imports and IR version that those need.
+
+    A body cannot branch on a dtype, a rank or an absent input, so each distinct one is an overload.
+    """
+    stored = {key: model.functions.pop(key) for key in list(model.functions) if key[0] == DOMAIN}
+    built: dict[Hashable, ir.Function] = {}
+    distinct: dict[bytes, ir.Function] = {}
+    for root in graphs.roots(model):
+        for node in graphs.all_nodes(root):
+            if node.domain != DOMAIN:
+                continue
+            old = stored.get(node.op_identifier())
+            # Inside a local function, facts differ from call to call.
+            fused = FusedNode.of(node) if root is model.graph else None
+            is_buildable = fused is not None and (fused.is_typed or old is None)
+            key = _variant(fused) if fused and is_buildable else node.op_identifier()
+            if key not in built:
+                function = _function(fused, model.opset_imports.get("", 1)) if fused and is_buildable else old
+                if function is None:
+                    raise OpfuseError(f"{graphs.describe(node)} is in a local function and has no body")
+                function.overload = ""
+                content = ir.serde.serialize_function(function).SerializeToString()
+                if content not in distinct:
+                    earlier = sum(other.name == function.name for other in distinct.values())
+                    function.overload = f"v{earlier + 1}" if earlier else ""
+                    distinct[content] = model.functions[function.identifier()] = function
+                built[key] = distinct[content]
+            node.overload = built[key].overload
+
+    if not distinct:
+        model.opset_imports.pop(DOMAIN, None)
+        return
+    model.opset_imports[DOMAIN] = DOMAIN_VERSION
+    overloaded = any(function.overload for function in distinct.values())
+    model.ir_version = max(model.ir_version, _IR_WITH_OVERLOADS if overloaded else _IR_WITH_FUNCTIONS)

@@ -1,0 +1,259 @@
+"""Symbolic dimensions: integer polynomials over sizes that are only known at run time.
+
+`a == b` means that two dimensions are equal in every run. `a != b` means only that this is not proven.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import weakref
+from collections.abc import Hashable, Iterable, Sequence
+from typing import TypeAlias
+
+_MAX_TERMS = 16
+_MAX_DEGREE = 16
+_serials = itertools.count()
+_interned: weakref.WeakValueDictionary[Hashable, _Symbol] = weakref.WeakValueDictionary()
+
+
+class _Symbol:
+    """A named size, an unknown, or a function of other dimensions that is no polynomial."""
+
+    __slots__ = ("__weakref__", "kind", "name", "nonnegative", "operands", "serial")
+
+    def __init__(
+        self, kind: str, nonnegative: bool, name: str | None = None, operands: frozenset[Dim] = frozenset()
+    ) -> None:
+        self.kind = kind
+        self.nonnegative = nonnegative
+        self.name = name
+        self.operands = operands
+        self.serial = next(_serials)
+
+
+_Terms: TypeAlias = dict[tuple[_Symbol, ...], int]
+
+
+class Expr:
+    """A dimension that is not a plain integer."""
+
+    __slots__ = ("_hash", "terms")
+
+    def __init__(self, terms: _Terms) -> None:
+        self.terms = terms
+        self._hash = hash(frozenset(terms.items()))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Expr) and self.terms == other.terms
+
+    def __add__(self, other: Dim) -> Dim:
+        terms = dict(self.terms)
+        for factors, weight in _terms(other).items():
+            terms[factors] = terms.get(factors, 0) + weight
+        return _from_terms(terms)
+
+    def __mul__(self, other: Dim) -> Dim:
+        terms: _Terms = {}
+        for (left, a), (right, b) in itertools.product(self.terms.items(), _terms(other).items()):
+            factors = tuple(sorted(left + right, key=lambda symbol: symbol.serial))
+            terms[factors] = terms.get(factors, 0) + a * b
+        return _from_terms(terms)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Dim:
+        return self * -1
+
+    def __sub__(self, other: Dim) -> Dim:
+        return self + -other
+
+    def __rsub__(self, other: Dim) -> Dim:
+        return -self + other
+
+    def __repr__(self) -> str:
+        parts = []
+        for factors, weight in self.terms.items():
+            names = [symbol.name for symbol in factors if symbol.name]
+            if len(names) < len(factors):
+                return "?"
+            parts.append("*".join([str(weight)] * (weight != 1 or not names) + sorted(names)))
+        return "+".join(sorted(parts, reverse=True)).replace("+-", "-")
+
+
+Dim: TypeAlias = int | Expr
+Shape: TypeAlias = tuple[Dim, ...]
+
+
+def _terms(dim: Dim) -> _Terms:
+    return dim.terms if isinstance(dim, Expr) else {(): dim} if dim else {}
+
+
+def _from_terms(terms: _Terms) -> Dim:
+    terms = {factors: weight for factors, weight in terms.items() if weight}
+    if not any(terms):
+        return terms.get((), 0)
+    if len(terms) > _MAX_TERMS or max(map(len, terms)) > _MAX_DEGREE:
+        return unknown_integer()
+    return Expr(terms)
+
+
+def _alone(dim: Dim) -> _Symbol | None:
+    match list(_terms(dim).items()):
+        case [((symbol,), 1)]:
+            return symbol
+    return None
+
+
+def _shared(key: Hashable, symbol: _Symbol) -> Expr:
+    return Expr({(_interned.setdefault(key, symbol),): 1})
+
+
+def _symmetric(kind: str, operands: Iterable[Dim], nonnegative: bool) -> Expr:
+    members = frozenset(operands)
+    return _shared((kind, members), _Symbol(kind, nonnegative, operands=members))
+
+
+def _operands(kind: str, dim: Dim) -> frozenset[Dim]:
+    symbol = _alone(dim)
+    return symbol.operands if symbol and symbol.kind == kind else frozenset([dim])
+
+
+def named(name: str) -> Expr:
+    return _shared(name, _Symbol("named", True, name))
+
+
+def unknown() -> Expr:
+    """A size that equals no other."""
+    return Expr({(_Symbol("unknown", True),): 1})
+
+
+def unknown_integer() -> Expr:
+    """Like `unknown`, but possibly negative, as an entry of Reshape's target is."""
+    return Expr({(_Symbol("unknown", False),): 1})
+
+
+def name_of(dim: Dim) -> str | None:
+    symbol = _alone(dim)
+    return symbol.name if symbol else None
+
+
+def is_unknown(dim: Dim) -> bool:
+    """Whether nothing relates this dimension to a number or a named size."""
+    return isinstance(dim, Expr) and repr(dim) == "?"
+
+
+def is_nonnegative(dim: Dim) -> bool:
+    return all(
+        weight > 0 and all(symbol.nonnegative for symbol in factors)
+        for factors, weight in _terms(dim).items()
+    )
+
+
+def differ(a: Dim, b: Dim) -> bool:
+    """Whether two dimensions are unequal in every run."""
+    return is_nonnegative(a - b - 1) or is_nonnegative(b - a - 1)
+
+
+def product(dims: Iterable[Dim]) -> Dim:
+    result: Dim = 1
+    for dim in dims:
+        result = result * dim
+    return result
+
+
+def divide(a: Dim, b: Dim) -> Dim:
+    """Integer division towards zero, as ONNX's Div."""
+    if isinstance(a, int) and isinstance(b, int):
+        return abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
+    exact = _divide_exactly(a, b)
+    if exact is not None:
+        return exact
+    return _shared(("divide", a, b), _Symbol("divide", is_nonnegative(a) and is_nonnegative(b)))
+
+
+def _divide_exactly(a: Dim, b: Dim) -> Dim | None:
+    if len(_terms(b)) != 1:
+        return 1 if a == b else None
+    [(divisors, divisor_weight)] = _terms(b).items()
+    quotient: _Terms = {}
+    for factors, weight in _terms(a).items():
+        if weight % divisor_weight or any(factors.count(s) < divisors.count(s) for s in divisors):
+            return None
+        rest = list(factors)
+        for symbol in divisors:
+            rest.remove(symbol)
+        quotient[tuple(rest)] = weight // divisor_weight
+    return _from_terms(quotient)
+
+
+def minimum(a: Dim, b: Dim) -> Dim:
+    if is_nonnegative(b - a):
+        return a
+    if is_nonnegative(a - b):
+        return b
+    return _symmetric(
+        "min", _operands("min", a) | _operands("min", b), is_nonnegative(a) and is_nonnegative(b)
+    )
+
+
+def maximum(a: Dim, b: Dim) -> Dim:
+    if is_nonnegative(a - b):
+        return a
+    if is_nonnegative(b - a):
+        return b
+    return _symmetric(
+        "max", _operands("max", a) | _operands("max", b), is_nonnegative(a) or is_nonnegative(b)
+    )
+
+
+def _broadcast_dim(a: Dim, b: Dim) -> Dim:
+    if a == b or b == 1:
+        return a
+    if a == 1:
+        return b
+    if isinstance(a, int) and isinstance(b, int):
+        raise ValueError(f"{a} and {b} do not broadcast")
+    if isinstance(a, int) or isinstance(b, int):
+        return a if isinstance(a, int) else b
+    for whole, clipped in (a, b), (b, a):
+        # Position tables are sliced to min(sequence, limit), which never outgrows the sequence.
+        if all(dim == whole or is_nonnegative(dim - 1) for dim in _operands("min", clipped)) and (
+            whole in _operands("min", clipped)
+        ):
+            return whole
+    # Either may be 1 at run time, so the result is neither of them.
+    members = _operands("broadcast", a) | _operands("broadcast", b)
+    return _symmetric("broadcast", members, True) if len(members) <= _MAX_TERMS else unknown()
+
+
+def broadcast(*shapes: Shape) -> Shape:
+    result: list[Dim] = [1] * max(map(len, shapes))
+    for shape in shapes:
+        for axis, dim in enumerate(shape, len(result) - len(shape)):
+            result[axis] = _broadcast_dim(result[axis], dim)
+    return tuple(result)
+
+
+def as_ints(dims: Sequence[Dim] | None) -> list[int] | None:
+    """The dimensions, if every one is a plain integer."""
+    ints = [dim for dim in dims or () if isinstance(dim, int)]
+    return ints if dims is not None and len(ints) == len(dims) else None
+
+
+def static_size(shape: Shape | None) -> int | None:
+    ints = as_ints(shape)
+    return None if ints is None else math.prod(ints)
+
+
+def describe(shape: Sequence[Dim] | None) -> str:
+    return "[unknown rank]" if shape is None else str(list(shape))
+
+
+def may_equal(a: Shape | None, b: Shape | None) -> bool:
+    """False only if the shapes differ in every run."""
+    return a is None or b is None or (len(a) == len(b) and not any(map(differ, a, b)))

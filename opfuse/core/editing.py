@@ -1,0 +1,136 @@
+"""The one place where a rewrite changes a graph."""
+
+import itertools
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from opfuse.core import graphs
+from opfuse.core.builder import Builder
+from opfuse.core.facts import facts_of, set_facts
+from opfuse.core.inference.declarations import declare
+from opfuse.core.names import Names
+from opfuse.core.operator import DOMAIN
+from opfuse.core.rules import Declined, Replacement
+
+
+@dataclass(frozen=True)
+class Edit:
+    added: list[ir.Node]
+    removed: list[ir.Node]
+
+
+class Editor:
+    """Applies replacements to one graph. Call `finish` to put its nodes back in order.
+
+    Each node has a position that is valid at all times, so the cycle check only has to look at the
+    nodes between a replaced value and the new nodes.
+    """
+
+    def __init__(self, graph: ir.Graph, names: Names) -> None:
+        self._graph = graph
+        self._names = names
+        self._position: dict[ir.Node, tuple[int, ...]] = {node: (index,) for index, node in enumerate(graph)}
+        self._owner = {
+            inner: node
+            for node in graph
+            for body in graphs.subgraphs(node)
+            for inner in graphs.all_nodes(body)
+        }
+        self._edits = 0
+
+    def apply(self, root: ir.Node, replacement: Replacement, builder: Builder) -> Edit | Declined:
+        if any(old.graph is not self._graph for old in replacement):
+            return Declined("the pattern is split between a subgraph and the graph around it")
+        replacement = self._with_own_values(replacement, builder)
+        for node in reversed(builder.nodes):
+            if not any(value.uses() or value in replacement.values() for value in node.outputs):
+                graphs.disconnect(node)
+                builder.nodes.remove(node)
+
+        read = [value for node in builder.nodes for value in graphs.values_read(node)]
+        sources = {source for value in read if (source := value.producer()) in self._position}
+        anchor = max(self._position[node] for node in (root, *sources))
+        displaced = self._readers_up_to(anchor, replacement)
+        if not sources.isdisjoint(displaced) or any(value in replacement for value in read):
+            return Declined(
+                "one of the fused node's inputs depends on its own result, so it would feed itself"
+            )
+
+        self._edits += 1
+        for index, node in enumerate([*builder.nodes, *sorted(displaced, key=self._position.__getitem__)]):
+            self._position[node] = (*anchor, -self._edits, index)
+        base = next(iter(replacement)).name or root.op_type
+        for old, new in replacement.items():
+            self._substitute(old, new)
+        self._adopt(builder, base)
+        return Edit(builder.nodes, self._remove_dead(list(replacement)))
+
+    def finish(self) -> None:
+        if self._edits:
+            self._graph.extend(sorted(self._graph, key=self._position.__getitem__))
+
+    def _with_own_values(self, replacement: Replacement, builder: Builder) -> Replacement:
+        """Each old value hands its name on, so each needs a new value to itself."""
+        result: dict[ir.Value, ir.Value] = {}
+        for old, new in replacement.items():
+            is_free = new.producer() in builder.nodes and new not in result.values()
+            result[old] = new if is_free else builder.Identity(new)
+        return result
+
+    def _readers_up_to(self, limit: tuple[int, ...], values: Replacement) -> set[ir.Node]:
+        found: set[ir.Node] = set()
+        pending = list(values)
+        while pending:
+            for reader in pending.pop().consumers():
+                node = self._owner.get(reader, reader)
+                if node in self._position and node not in found and self._position[node] <= limit:
+                    found.add(node)
+                    pending.extend(node.outputs)
+        return found
+
+    def _substitute(self, old: ir.Value, new: ir.Value) -> None:
+        facts = facts_of(old if facts_of(old).shape is not None else new)
+        new.name, new.type, new.shape, new.doc_string = old.name, old.type, old.shape, old.doc_string
+        new.metadata_props.update(old.metadata_props)
+        new.meta.update(old.meta)
+        set_facts(new, facts)
+        old.replace_all_uses_with(new, replace_graph_outputs=True)
+        # Its producer may stay for the sake of another output.
+        old.name = self._names.fresh(f"{old.name}/unused")
+
+    def _adopt(self, builder: Builder, base: str) -> None:
+        for value in builder.constants:
+            if value.uses():
+                value.name = self._names.fresh(value.name or f"{base}/constant")
+                self._graph.register_initializer(value)
+        for node in builder.nodes:
+            node.name = self._names.fresh(f"{base}/{node.op_type}")
+            for index, value in enumerate(node.outputs):
+                value.name = value.name or self._names.fresh(f"{node.name}_output_{index}")
+                if node.domain == DOMAIN:
+                    declare(value)  # ONNX Runtime cannot infer through a custom op
+        self._graph.extend(builder.nodes)
+
+    def _remove_dead(self, pending: list[ir.Value]) -> list[ir.Node]:
+        """Remove what only these values needed. What was dead before stays, and so does any foreign node."""
+        removed = []
+        while pending:
+            value = pending.pop()
+            node, graph = value.producer(), value.graph
+            if graph is None or graphs.is_used(value):
+                continue
+            if node is None:
+                if value.is_initializer() and not value.is_graph_input():
+                    del graph.initializers[value.name or ""]
+            elif node.graph is not None and _is_pure(node) and not any(map(graphs.is_used, node.outputs)):
+                pending.extend(graphs.values_read(node))
+                graphs.disconnect(node)
+                graph.remove(node)
+                removed.append(node)
+        return removed
+
+
+def _is_pure(node: ir.Node) -> bool:
+    inner = itertools.chain.from_iterable(map(graphs.all_nodes, graphs.subgraphs(node)))
+    return all(each.domain in ("", DOMAIN) for each in (node, *inner))

@@ -1,0 +1,131 @@
+"""Walking graphs, and naming their parts in messages."""
+
+from collections.abc import Callable, Iterator
+
+import onnx_ir as ir
+
+from opfuse.errors import OpfuseError
+
+
+def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
+    for attribute in node.attributes.values():
+        if attribute.is_ref():
+            continue
+        if attribute.type == ir.AttributeType.GRAPH:
+            yield attribute.as_graph()
+        elif attribute.type == ir.AttributeType.GRAPHS:
+            yield from attribute.as_graphs()
+
+
+def graphs_within(graph: ir.Graph) -> Iterator[ir.Graph]:
+    """The graph and then every graph nested in it. The caller may edit each before the walk goes on."""
+    yield graph
+    for node in graph:
+        for inner in subgraphs(node):
+            yield from graphs_within(inner)
+
+
+def roots(model: ir.Model) -> list[ir.Graph]:
+    """The main graph and the body of each local function."""
+    return [model.graph, *(function.graph for function in model.functions.values())]
+
+
+def map_tensors(graph: ir.Graph, change: Callable[[ir.TensorProtocol], ir.TensorProtocol]) -> None:
+    """Pass each of one graph's initializers and tensor attributes through `change`."""
+    for value in graph.initializers.values():
+        if value.const_value is not None:
+            value.const_value = change(value.const_value)
+    for node in graph:
+        for name, old in list(node.attributes.items()):
+            if old.type == ir.AttributeType.TENSOR and not old.is_ref():
+                node.attributes[name] = ir.AttrTensor(name, change(old.value), old.doc_string)
+            elif old.type == ir.AttributeType.TENSORS and not old.is_ref():
+                node.attributes[name] = ir.AttrTensors(name, list(map(change, old.value)), old.doc_string)
+
+
+def all_nodes(graph: ir.Graph) -> Iterator[ir.Node]:
+    for each in graphs_within(graph):
+        yield from each
+
+
+def defined_values(graph: ir.Graph) -> Iterator[ir.Value]:
+    yield from graph.inputs
+    yield from (value for value in graph.initializers.values() if not value.is_graph_input())
+    yield from (value for node in graph for value in node.outputs if value.name)
+
+
+def values_read(node: ir.Node) -> Iterator[ir.Value]:
+    """A node's inputs, and all that its subgraphs read."""
+    yield from (value for value in node.inputs if value is not None)
+    for graph in subgraphs(node):
+        for inner in graph:
+            yield from values_read(inner)
+
+
+def operand(node: ir.Node, index: int) -> ir.Value:
+    value = optional_operand(node, index)
+    if value is None:
+        raise OpfuseError(f"{describe(node)} lacks its input {index}: the model is not valid ONNX")
+    return value
+
+
+def optional_operand(node: ir.Node, index: int) -> ir.Value | None:
+    return node.inputs[index] if index < len(node.inputs) else None
+
+
+def is_op(node: ir.Node | None, *op_types: str) -> bool:
+    """Whether the node is one of these standard operators."""
+    return node is not None and node.domain == "" and node.op_type in op_types
+
+
+def producer(value: ir.Value | None, *op_types: str) -> ir.Node | None:
+    """The value's producer, if it is one of these standard operators."""
+    node = None if value is None else value.producer()
+    return node if is_op(node, *op_types) else None
+
+
+def is_used(value: ir.Value) -> bool:
+    return value.is_graph_output() or bool(value.uses())
+
+
+def label(node: ir.Node) -> str:
+    """The node's name. Exporters often leave it empty; then its first output stands in."""
+    return node.name or next((value.name for value in node.outputs if value.name), "")
+
+
+def describe(node: ir.Node) -> str:
+    return f"{node.op_type} '{label(node)}'"
+
+
+def sort(graph: ir.Graph) -> None:
+    """Put every graph's nodes in an order that can run, keeping the stored one where it can."""
+    for each in graphs_within(graph):
+        nodes = list(each)
+        index = {node: i for i, node in enumerate(nodes)}
+        edges = [
+            (index[source], i)
+            for i, node in enumerate(nodes)
+            for value in values_read(node)
+            if (source := value.producer()) in index
+        ]
+        if all(source < reader for source, reader in edges):
+            continue
+        import networkx as nx  # slow to import, and most models are already in order
+
+        order = nx.DiGraph(edges)
+        order.add_nodes_from(range(len(nodes)))
+        try:
+            each.extend([nodes[i] for i in nx.lexicographical_topological_sort(order)])
+        except nx.NetworkXUnfeasible:
+            cycle = [describe(nodes[edge[0]]) for edge in nx.find_cycle(order)]
+            shown = " -> ".join([*cycle[:8], cycle[0] if len(cycle) <= 8 else "..."])
+            raise OpfuseError(f"the graph has a cycle, so it cannot run: {shown}") from None
+
+
+def disconnect(node: ir.Node) -> None:
+    """Stop a node, and the nodes of its subgraphs, from reading anything."""
+    for index in range(len(node.inputs)):
+        node.replace_input_with(index, None)
+    for graph in subgraphs(node):
+        for inner in graph:
+            disconnect(inner)

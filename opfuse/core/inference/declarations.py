@@ -1,0 +1,67 @@
+"""The types and shapes that a file declares, and when to believe them."""
+
+from collections.abc import Collection
+
+import onnx_ir as ir
+
+from opfuse.core import dims
+from opfuse.core.dims import Dim
+from opfuse.core.facts import UNKNOWN, Facts, facts_of
+
+# Converters write these for any dynamic dimension, so two of them need not be equal.
+_PLACEHOLDER_NAMES = {"", "?", "-1", "none", "null", "unk", "unknown", "dynamic"}
+
+
+def _declared_dim(dim: int | ir.SymbolicDim) -> Dim:
+    if isinstance(dim, int):
+        return dim if dim >= 0 else dims.unknown()
+    name = dim.value or ""
+    return dims.unknown() if name.lower() in _PLACEHOLDER_NAMES else dims.named(name)
+
+
+def declared(value: ir.Value) -> Facts:
+    if value.type is None:
+        return UNKNOWN
+    if not isinstance(value.type, ir.TensorType):
+        return Facts(container=ir.serde.serialize_type(value.type))
+    return Facts(value.dtype, None if value.shape is None else tuple(map(_declared_dim, value.shape)))
+
+
+def contradicts(stored: Facts, inferred: Facts) -> bool:
+    if None not in (stored.dtype, inferred.dtype) and stored.dtype != inferred.dtype:
+        return True
+    if stored.shape is None or inferred.shape is None:
+        return False
+    # A number where the inputs allow any size is left over from an export with static shapes.
+    return stored.rank != inferred.rank or any(
+        isinstance(claim, int) and claim != dim and not dims.is_unknown(dim)
+        for claim, dim in zip(stored.shape, inferred.shape, strict=True)
+    )
+
+
+def fill_gaps(inferred: Facts, stored: Facts, inherited: Collection[Dim]) -> Facts:
+    """Take from a declaration what inference lacks. Sizes `inherited` from inputs keep their identity."""
+    shape = stored.shape if inferred.shape is None else inferred.shape
+    if inferred.shape is not None and stored.shape is not None:
+        shape = tuple(
+            claim if dims.is_unknown(dim) and dim not in inherited and not dims.is_unknown(claim) else dim
+            for dim, claim in zip(inferred.shape, stored.shape, strict=True)
+        )
+    return Facts(
+        inferred.dtype or stored.dtype,
+        shape,
+        inferred.elements,
+        inferred.constant,
+        inferred.container or stored.container,
+    )
+
+
+def declare(value: ir.Value) -> None:
+    """Write down what inference knows of a value that the file says nothing about."""
+    facts = facts_of(value)
+    if value.type is None and facts.dtype is not None:
+        value.type = ir.TensorType(facts.dtype)
+        if facts.shape is not None:
+            value.shape = ir.Shape(
+                [dim if isinstance(dim, int) else dims.name_of(dim) for dim in facts.shape]
+            )

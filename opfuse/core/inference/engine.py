@@ -1,0 +1,185 @@
+"""Walks a model in order and records the facts of every value."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from opfuse.core import dims, graphs
+from opfuse.core.facts import INT64, MAX_TRACKED_ELEMENTS, UNKNOWN, Facts, facts_of, set_facts
+from opfuse.core.inference import control_flow, declarations, shapes
+from opfuse.core.inference.call import GIVE_UP, Call, NotKnownError
+from opfuse.core.inference.evaluation import evaluate
+from opfuse.core.inference.fallback import infer_with_onnx
+from opfuse.core.operator import DOMAIN, OPERATORS, IllegalOperandsError
+
+_RANDOM = {
+    *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
+    *("Bernoulli", "Dropout", "Multinomial"),
+}
+_LONGEST_SHAPE = 8
+
+
+def infer(model: ir.Model, sizes: Mapping[str, int] | None = None) -> list[ir.Value]:
+    """Record facts on every value, with the input dimensions named in `sizes` fixed.
+
+    Stored value_info fills the gaps only if none of it is contradicted. Returns the values whose
+    declarations are.
+    """
+    inputs = [_with_sizes(value, sizes or {}) for value in model.graph.inputs]
+    walk = _Walk(model.opset_imports, model.functions, trusting=True, sizes=sizes or {})
+    walk.graph(model.graph, inputs)
+    if walk.contradicted:
+        walk = dataclasses.replace(walk, trusting=False, contradicted={})
+        walk.graph(model.graph, inputs)
+    return list(walk.contradicted)
+
+
+def infer_new_node(node: ir.Node, opsets: Mapping[str, int]) -> None:
+    _Walk(opsets, {}, trusting=False).node(node)
+
+
+def _with_sizes(value: ir.Value, sizes: Mapping[str, int]) -> Facts:
+    facts = declarations.declared(value)
+    if not sizes or not facts.shape:
+        return facts
+    return Facts(facts.dtype, tuple(sizes.get(dims.name_of(dim) or "", dim) for dim in facts.shape))
+
+
+def _constant(call: Call) -> Facts:
+    [(name, attribute)] = call.attributes.items()
+    if name == "value":
+        return Facts.of_tensor(attribute.as_tensor())
+    dtype = {"value_int": INT64, "value_float": ir.DataType.FLOAT}[name.removesuffix("s")]
+    return Facts.of_tensor(ir.tensor(attribute.value, dtype))
+
+
+def _standard(call: Call, opsets: Mapping[str, int]) -> list[Facts]:
+    rule = shapes.RULES.get(call.op_type)
+    if rule is None or (call.has(0) and call.input(0).container is not None):
+        return infer_with_onnx(call, "", opsets)
+    dtype = shapes.result_dtype(call)
+    try:
+        found = rule(call)
+    except NotKnownError:
+        with contextlib.suppress(*GIVE_UP):
+            return infer_with_onnx(call, "", opsets)
+        return [Facts(dtype)] * call.output_count
+    except GIVE_UP:
+        return [Facts(dtype)] * call.output_count
+    return [Facts(dtype, shape) for shape in (found if isinstance(found, list) else [found])]
+
+
+def _with_contents(call: Call, facts: Facts, output: int) -> Facts:
+    constant = call.op_type not in _RANDOM and all(each is None or each.constant for each in call.inputs)
+    size, elements = dims.static_size(facts.shape), None
+    if size is not None and size <= MAX_TRACKED_ELEMENTS:
+        with contextlib.suppress(*GIVE_UP):
+            elements = evaluate(call, [(each or UNKNOWN).elements for each in call.inputs], facts, output)
+            constant = elements.dtype != object
+    return Facts(facts.dtype, facts.shape, elements, constant, facts.container)
+
+
+def _with_placeholders(facts: Facts) -> Facts:
+    """Give a short integer vector symbolic entries, so that a shape built from it keeps its other axes."""
+    if facts.dtype != INT64 or facts.elements is not None or facts.rank not in (0, 1):
+        return facts
+    size = dims.static_size(facts.shape)
+    if size is None or size > _LONGEST_SHAPE:
+        return facts
+    entries = np.array([dims.unknown_integer() for _ in range(size)], dtype=object)
+    return dataclasses.replace(facts, elements=entries.reshape((size,) if facts.shape else ()))
+
+
+@dataclasses.dataclass
+class _Walk:
+    opsets: Mapping[str, int]
+    functions: Mapping[ir.OperatorIdentifier, ir.Function]
+    trusting: bool
+    sizes: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    contradicted: dict[ir.Value, None] = dataclasses.field(default_factory=dict)
+    # The attributes of the call whose function body is being walked.
+    arguments: Mapping[str, ir.Attr] = dataclasses.field(default_factory=dict)
+
+    def graph(self, graph: ir.Graph, inputs: Sequence[Facts]) -> list[Facts]:
+        for value in graph.initializers.values():
+            if value.const_value is not None and not value.is_graph_input():
+                set_facts(value, Facts.of_tensor(value.const_value))
+        for index, value in enumerate(graph.inputs):
+            self._record(value, inputs[index] if index < len(inputs) else UNKNOWN, ())
+        for node in graph:
+            self.node(node)
+        return [facts_of(value) for value in graph.outputs]
+
+    def node(self, node: ir.Node) -> None:
+        call = Call.of(node, self._resolved(node))
+        try:
+            results = self._outputs(node, call)
+        except (*GIVE_UP, IllegalOperandsError):
+            results = []
+        for index, value in enumerate(node.outputs):
+            self._record(value, results[index] if index < len(results) else UNKNOWN, call.inputs)
+
+    def _resolved(self, node: ir.Node) -> dict[str, ir.Attr]:
+        found = {
+            name: self.arguments.get(attribute.ref_attr_name) if attribute.ref_attr_name else attribute
+            for name, attribute in node.attributes.items()
+        }
+        return {name: attribute for name, attribute in found.items() if attribute is not None}
+
+    def _outputs(self, node: ir.Node, call: Call) -> list[Facts]:
+        if node.domain == DOMAIN:
+            attributes = {name: attribute.value for name, attribute in call.attributes.items()}
+            return OPERATORS[node.op_type].check(call.inputs, attributes)
+        if node.op_identifier() in self.functions:
+            return self._function_call(node.op_identifier(), call)
+        if bodies := list(graphs.subgraphs(node)):
+            if node.domain == "" and (rule := control_flow.rule_for(node.op_type, self.opsets[""])):
+                return rule(call, self.graph)
+            for body in bodies:
+                self.graph(body, [])
+            return []
+        if (node.domain, node.op_type) in shapes.LIKE_FIRST_INPUT:
+            return [Facts(call.input(0).dtype, call.input(0).shape)]
+        if node.domain:
+            return infer_with_onnx(call, node.domain, self.opsets)
+        if node.op_type == "Constant":
+            return [_constant(call)]
+        return [
+            _with_contents(call, facts, index) for index, facts in enumerate(_standard(call, self.opsets))
+        ]
+
+    def _function_call(self, identifier: ir.OperatorIdentifier, call: Call) -> list[Facts]:
+        function = self.functions[identifier]
+        if not all(map(call.has, range(len(function.inputs)))):
+            raise NotKnownError  # an absent input can change what the body's nodes mean
+        defaults = {
+            name: default for name, default in function.attributes.items() if default.value is not None
+        }
+        inner = _Walk(
+            {**self.opsets, **function.opset_imports},
+            {key: other for key, other in self.functions.items() if key != identifier},
+            trusting=False,
+            arguments={**defaults, **call.attributes},
+        )
+        return inner.graph(function.graph, [facts or UNKNOWN for facts in call.inputs])
+
+    def _record(self, value: ir.Value, facts: Facts, inputs: Sequence[Facts | None]) -> None:
+        if value.type is not None:
+            stored = _with_sizes(value, self.sizes)
+            self.contradicted.pop(value, None)  # a loop body is walked more than once
+            if declarations.contradicts(stored, facts):
+                # A graph's declared outputs are its interface, and exporters often get them wrong.
+                if not value.is_graph_output() and not value.is_graph_input():
+                    self.contradicted[value] = None
+            elif self.trusting:
+                inherited = {dim for each in inputs if each and each.shape for dim in each.shape}
+                # A subgraph's input may vary between iterations in ways that its declaration ignores.
+                if value.is_graph_input():
+                    inherited.update(facts.shape or ())
+                facts = declarations.fill_gaps(facts, stored, inherited)
+        set_facts(value, _with_placeholders(facts))

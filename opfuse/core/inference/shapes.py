@@ -1,0 +1,252 @@
+"""Shape rules for the operators that carry symbolic sizes. ONNX's own inference covers the rest."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import onnx_ir as ir
+
+from opfuse.core import dims
+from opfuse.core.dims import Dim, Shape
+from opfuse.core.facts import BOOL, INT64
+from opfuse.core.inference.call import Call, NotKnownError, normal_axis
+
+# A rule gives the shape of the only output, or a list with one shape per output.
+Rule = Callable[[Call], Shape | list[Shape]]
+RULES: dict[str, Rule] = {}
+_R = TypeVar("_R", bound=Rule)
+
+# Exporters write this or more for "to the end".
+_SLICE_END = 2**31 - 1
+
+COMPARISONS = ("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual")
+RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity")
+
+# Operators of other domains whose first output is laid out like their first input.
+LIKE_FIRST_INPUT = {
+    ("com.microsoft", name)
+    for name in ("AllReduce", "BiasGelu", "FastGelu", "Gelu", "QuickGelu", "SkipLayerNormalization")
+}
+
+
+def _rule(*op_types: str) -> Callable[[_R], _R]:
+    def add(rule: _R) -> _R:
+        RULES.update(dict.fromkeys(op_types, rule))
+        return rule
+
+    return add
+
+
+def result_dtype(call: Call) -> ir.DataType | None:
+    """The output dtype of an operator in RULES."""
+    if call.op_type in COMPARISONS:
+        return BOOL
+    if call.op_type in ("Shape", "Size", "NonZero"):
+        return INT64
+    if call.op_type == "Cast":
+        return ir.DataType(call.attribute("to"))
+    if call.op_type == "ConstantOfShape":
+        fill = call.attribute("value")
+        return ir.DataType.FLOAT if fill is None else ir.DataType(fill.dtype)
+    if call.op_type in ("Where", "CastLike"):
+        return call.input(1).dtype
+    return call.input(0).dtype
+
+
+@_rule(
+    "Identity", "Cast", "CastLike", "Neg", "Not", "Abs", "Exp", "Log", "Sqrt", "Reciprocal", "Floor", "Ceil"
+)
+@_rule("Relu", "Sigmoid", "Tanh", "Erf", "Gelu", "Sin", "Cos", "Clip", "Softmax", "LogSoftmax", "Trilu")
+@_rule("GroupNormalization", "InstanceNormalization", "MeanVarianceNormalization", "ScatterND")
+def _same_shape(call: Call) -> Shape:
+    return call.shape()
+
+
+@_rule("Add", "Sub", "Mul", "Div", "Pow", "Mod", "Min", "Max", "Sum", "Mean", "And", "Or", "Xor", "Where")
+@_rule(*COMPARISONS)
+def _broadcast(call: Call) -> Shape:
+    return dims.broadcast(*map(call.shape, range(len(call.inputs))))
+
+
+@_rule("Shape")
+def _shape(call: Call) -> Shape:
+    return (len(call.shape()[call.attribute("start") : call.attribute("end")]),)
+
+
+@_rule("Size")
+def _size(call: Call) -> Shape:
+    return ()
+
+
+def _sizes(call: Call, index: int) -> Shape:
+    return tuple(dims.maximum(dim, 0) for dim in call.dims(index) or ())
+
+
+@_rule("ConstantOfShape")
+def _constant_of_shape(call: Call) -> Shape:
+    return _sizes(call, 0)
+
+
+@_rule("Expand")
+def _expand(call: Call) -> Shape:
+    return dims.broadcast(call.shape(), _sizes(call, 1))
+
+
+@_rule("Tile")
+def _tile(call: Call) -> Shape:
+    return tuple(size * count for size, count in zip(call.shape(), _sizes(call, 1), strict=True))
+
+
+@_rule("Reshape")
+def _reshape(call: Call) -> Shape:
+    source = call.input(0).shape
+    target: list[Dim | None] = []
+    for axis, dim in enumerate(call.dims(1) or ()):
+        if dim == 0 and not call.attribute("allowzero", 0):
+            target.append(None if source is None else source[axis])
+        else:
+            target.append(dim if dims.is_nonnegative(dim) else None)
+    if source is not None and target.count(None) == 1:
+        # Cancelling equal dimensions first spares dividing by a sum, such as sequence + 1.
+        above, below = list(source), []
+        for known in target:
+            if known in above:
+                above.remove(known)
+            elif known is not None:
+                below.append(known)
+        target[target.index(None)] = dims.divide(dims.product(above), dims.product(below))
+    return tuple(dims.unknown() if dim is None else dim for dim in target)
+
+
+@_rule("Flatten")
+def _flatten(call: Call) -> Shape:
+    axis = call.attribute("axis", 1)
+    return dims.product(call.shape()[:axis]), dims.product(call.shape()[axis:])
+
+
+@_rule("Unsqueeze")
+def _unsqueeze(call: Call) -> Shape:
+    shape, axes = list(call.shape()), call.ints(1, "axes") or []
+    for axis in sorted(normal_axis(axis, len(shape) + len(axes)) for axis in axes):
+        shape.insert(axis, 1)
+    return tuple(shape)
+
+
+@_rule("Squeeze")
+def _squeeze(call: Call) -> Shape:
+    shape = call.shape()
+    if axes := call.ints(1, "axes"):
+        dropped = {normal_axis(axis, len(shape)) for axis in axes}
+        return tuple(dim for axis, dim in enumerate(shape) if axis not in dropped)
+    if axes is not None or dims.as_ints(shape) is None:
+        raise ValueError("which axes are dropped is decided at run time")
+    return tuple(dim for dim in shape if dim != 1)
+
+
+@_rule("Transpose")
+def _transpose(call: Call) -> Shape:
+    shape = call.shape()
+    return tuple(shape[axis] for axis in call.attribute("perm", reversed(range(len(shape)))))
+
+
+@_rule("Concat")
+def _concat(call: Call) -> Shape:
+    shapes = [call.shape(index) for index in range(len(call.inputs))]
+    joined = call.axis(0, len(shapes[0]))
+    # ONNX Runtime lets an empty input disagree on the other axes.
+    shapes = [shape for shape in shapes if shape[joined] != 0] or shapes
+    return tuple(
+        sum(sizes) if axis == joined else next((size for size in sizes if isinstance(size, int)), sizes[0])
+        for axis, sizes in enumerate(zip(*shapes, strict=True))
+    )
+
+
+@_rule("Split")
+def _split(call: Call) -> list[Shape]:
+    shape, count = call.shape(), call.output_count
+    axis = call.axis(0, len(shape))
+    sizes = call.dims(1, "split")
+    if not sizes:
+        part = dims.divide(shape[axis], count)
+        if part * count != shape[axis]:
+            part = dims.divide(shape[axis] + count - 1, count)
+        sizes = [*[part] * (count - 1), shape[axis] - part * (count - 1)]
+    return [(*shape[:axis], dims.maximum(size, 0), *shape[axis + 1 :]) for size in sizes]
+
+
+def _slice_length(size: Dim, start: Dim, end: Dim, step: int) -> Dim:
+    if isinstance(size, int) and isinstance(start, int) and isinstance(end, int):
+        if step < 0 and (start < -size or end >= _SLICE_END):
+            return dims.unknown()  # runtimes clamp these differently
+        return len(range(size)[start:end:step])
+    if step < 0:
+        return dims.unknown()
+
+    def position(index: Dim) -> Dim:
+        if isinstance(index, int) and abs(index) >= _SLICE_END:
+            return size if index > 0 else 0
+        if dims.is_nonnegative(index):
+            return index
+        if dims.is_nonnegative(-index - 1):
+            return dims.maximum(size + index, 0)
+        return dims.unknown()
+
+    extent = dims.maximum(dims.minimum(position(end), size) - position(start), 0)
+    return dims.divide(extent + step - 1, step)
+
+
+@_rule("Slice")
+def _slice(call: Call) -> Shape:
+    shape = list(call.shape())
+    for axis, start, end, step in call.slices():
+        shape[axis] = _slice_length(shape[axis], start, end, step)
+    return tuple(shape)
+
+
+@_rule("Pad")
+def _pad(call: Call) -> Shape:
+    shape, pads = list(call.shape()), call.dims(1, "pads") or []
+    axes = call.ints(3) or range(len(shape))
+    for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
+        shape[axis] = dims.maximum(shape[axis] + before + after, 0)
+    return tuple(shape)
+
+
+@_rule("Gather")
+def _gather(call: Call) -> Shape:
+    shape = call.shape()
+    axis = call.axis(0, len(shape))
+    return (*shape[:axis], *call.shape(1), *shape[axis + 1 :])
+
+
+@_rule("GatherElements")
+def _gather_elements(call: Call) -> Shape:
+    return call.shape(1)
+
+
+@_rule("Range")
+def _range(call: Call) -> Shape:
+    [start], [end], [step] = call.dims(0) or [], call.dims(1) or [], call.ints(2) or []
+    extent = dims.maximum(end - start if step > 0 else start - end, 0)
+    return (dims.divide(extent + abs(step) - 1, abs(step)),)
+
+
+@_rule("NonZero")
+def _non_zero(call: Call) -> Shape:
+    if not call.shape():
+        raise NotKnownError
+    return len(call.shape()), dims.unknown()
+
+
+@_rule("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceProd", "ReduceLogSumExp", "ReduceL1")
+@_rule("ReduceL2", "ReduceLogSum", "ReduceSumSquare")
+def _reduce(call: Call) -> Shape:
+    axes, keep = call.reduced_axes(), call.attribute("keepdims", 1)
+    return tuple(
+        1 if axis in axes else dim for axis, dim in enumerate(call.shape()) if keep or axis not in axes
+    )
+
+
+@_rule("MatMul")
+def _matmul(call: Call) -> Shape:
+    left, right = call.shape(0), call.shape(1)
+    return (*dims.broadcast(left[:-2], right[:-2]), *left[-2:-1], *(right[-1:] if len(right) > 1 else ()))

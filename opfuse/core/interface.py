@@ -1,0 +1,68 @@
+"""A model's inputs as its callers see them."""
+
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+import onnx_ir as ir
+
+from opfuse.core import dims
+from opfuse.core.facts import Array, dtype_name
+from opfuse.core.inference.declarations import declared
+from opfuse.errors import OpfuseError, did_you_mean
+
+
+def required_inputs(model: ir.Model) -> list[ir.Value]:
+    return [value for value in model.graph.inputs if not value.is_initializer()]
+
+
+def dimension_names(model: ir.Model) -> list[str]:
+    sizes = (dim for value in model.graph.inputs for dim in declared(value).shape or ())
+    return list(dict.fromkeys(filter(None, map(dims.name_of, sizes))))
+
+
+def check_dimension_names(model: ir.Model, given: Iterable[str]) -> None:
+    known = dimension_names(model)
+    for name in given:
+        if name not in known:
+            have = f"they have {', '.join(known)}" if known else "they have no named dimensions"
+            raise OpfuseError(f"the inputs have no dimension '{name}'{did_you_mean(name, known)}; {have}")
+
+
+def _cast_exactly(name: str, array: Array, dtype: ir.DataType) -> Array:
+    if dtype.is_string() and array.dtype.kind in "USO":
+        return array.astype(str).astype(object)
+    if array.dtype == dtype.numpy():
+        return array
+    if array.dtype.kind in "biuf" and not dtype.is_string():
+        with np.errstate(all="ignore"):
+            cast = array.astype(dtype.numpy())
+            if (
+                np.array_equal(cast.astype(array.dtype), array, equal_nan=True)
+                and ((cast < 0) == (array < 0)).all()
+            ):
+                return cast
+    raise OpfuseError(
+        f"the input '{name}' must be {dtype_name(dtype)}, and this {array.dtype} array does not convert "
+        "exactly; cast it before saving"
+    )
+
+
+def conform(model: ir.Model, arrays: Mapping[str, Array]) -> dict[str, Array]:
+    """The arrays as inputs for the model. A dtype is converted only where no value changes."""
+    inputs = {value.name or "": value for value in model.graph.inputs}
+    for name in arrays:
+        if name not in inputs:
+            raise OpfuseError(
+                f"the model has no input '{name}'{did_you_mean(name, inputs)}; it has {', '.join(inputs)}"
+            )
+    if missing := [value.name or "" for value in required_inputs(model) if value.name not in arrays]:
+        raise OpfuseError(f"no array is given for the input {', '.join(map(repr, missing))}")
+    result = {}
+    for name, given in arrays.items():
+        facts, array = declared(inputs[name]), np.asarray(given)
+        if not dims.may_equal(facts.shape, array.shape):
+            raise OpfuseError(
+                f"the input '{name}' must have shape {dims.describe(facts.shape)}, not {list(array.shape)}"
+            )
+        result[name] = array if facts.dtype is None else _cast_exactly(name, array, facts.dtype)
+    return result

@@ -1,0 +1,6 @@
+"""Reading and writing model files without reading their weights."""
+
+from opfuse.core.io.loading import ModelSource, load
+from opfuse.core.io.saving import Serialized, serialize
+
+__all__ = ["ModelSource", "Serialized", "load", "serialize"]

@@ -1,0 +1,91 @@
+"""Tensor data that stays in its file until somebody needs it."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import threading
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import onnx
+import onnx_ir as ir
+
+from opfuse.core.facts import Array
+from opfuse.errors import OpfuseError
+
+CHUNK_BYTES = 8 << 20
+_serials = itertools.count()
+
+
+class OpenFile:
+    """Holds a file open, so that its contents outlive its being replaced or deleted."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path.absolute()
+        self._file = path.open("rb", buffering=0)
+        weakref.finalize(self, self._file.close)
+        self._lock = threading.Lock()
+        self.status = os.fstat(self._file.fileno())
+
+    def fileno(self) -> int:
+        return self._file.fileno()
+
+    def is_in_place(self) -> bool:
+        """Whether the path still leads to this file."""
+        return self.path.exists() and os.path.samestat(self.path.stat(), self.status)
+
+    def read(self, offset: int, length: int) -> bytes:
+        with self._lock:
+            self._file.seek(offset)
+            data = self._file.read(length)
+            while len(data) < length and (more := self._file.read(length - len(data))):
+                data += more
+        now = os.fstat(self.fileno())
+        if len(data) < length or (now.st_size, now.st_mtime_ns) != (
+            self.status.st_size,
+            self.status.st_mtime_ns,
+        ):
+            raise OpfuseError(f"{self.path} was overwritten after it was opened; load the model again")
+        return data
+
+
+class Blob(Protocol):
+    @property
+    def length(self) -> int: ...
+
+    def chunks(self) -> Iterator[bytes]: ...
+
+
+@dataclass(frozen=True)
+class FileRange:
+    file: OpenFile
+    offset: int
+    length: int
+
+    def chunks(self) -> Iterator[bytes]:
+        for start in range(0, self.length, CHUNK_BYTES):
+            yield self.file.read(self.offset + start, min(CHUNK_BYTES, self.length - start))
+
+
+class DeferredTensor(ir.ExternalTensor):
+    """A tensor backed by a blob. It serialises as external data whose location is `key`."""
+
+    __slots__ = ("blob", "key")
+
+    def __init__(
+        self, blob: Blob, dtype: ir.DataType, shape: ir.Shape, name: str = "", **details: Any
+    ) -> None:
+        self.blob = blob
+        self.key = f"blob-{next(_serials)}"
+        super().__init__(self.key, 0, blob.length, dtype, shape=shape, name=name, **details)
+
+    def tobytes(self) -> bytes:
+        return b"".join(self.blob.chunks())
+
+    def numpy(self) -> Array:
+        proto = onnx.TensorProto(data_type=self.dtype, dims=self.shape.numpy(), raw_data=self.tobytes())
+        return onnx.numpy_helper.to_array(proto)

@@ -1,0 +1,187 @@
+"""From a file, bytes or a ModelProto to a sorted onnx-ir model whose weights are still on disk."""
+
+import math
+import mmap
+import os
+import secrets
+import stat
+from pathlib import Path, PureWindowsPath
+from typing import TypeAlias
+
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import DecodeError
+
+from opfuse.core import graphs
+from opfuse.core.io import protos, stash, wire
+from opfuse.core.io.blobs import DeferredTensor, FileRange, OpenFile
+from opfuse.core.names import Names
+from opfuse.core.operator import DOMAIN, DOMAIN_VERSION
+from opfuse.errors import OpfuseError
+
+ModelSource: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
+
+# Smaller weights are parsed with the graph.
+DEFER_BYTES = 64 << 10
+# Keys of model.meta: the files that the model was read from.
+MODEL_FILE = "opfuse.model_file"
+DATA_FILES = "opfuse.data_files"
+# Also a key of model.meta: the input list of a model older than IR version 4, weights included.
+IMPLIED_INPUTS = "opfuse.implied_inputs"
+
+# While loading, the location of a tensor that stays on disk. Its offset is then an index into a list
+# of ranges. The name is random, so that no file can pose as one.
+_DEFERRED = secrets.token_hex()
+
+
+def load(source: ModelSource) -> ir.Model:
+    """Raises OpfuseError, naming the file, for anything that is not a usable model."""
+    if not isinstance(source, str | os.PathLike | bytes | onnx.ModelProto):
+        raise OpfuseError(f"expected a path, bytes or an onnx.ModelProto, not {type(source).__name__}")
+    path = None if isinstance(source, bytes | onnx.ModelProto) else Path(source)
+    try:
+        file = None if path is None else _open(path)
+        proto, ranges = _parse(source, file)
+        data_files = _locate_external_data(proto, path.parent if path else Path(), ranges)
+        model = _deserialize(proto, ranges)
+    except OpfuseError as error:
+        raise OpfuseError(f"{path or 'the model'}: {error}") from error.__cause__
+    model.meta[MODEL_FILE] = file
+    model.meta[DATA_FILES] = data_files
+    return model
+
+
+def _open(path: Path) -> OpenFile:
+    try:
+        if not stat.S_ISREG(path.stat().st_mode):
+            raise OpfuseError("not a regular file")
+        return OpenFile(path)
+    except (OSError, ValueError) as error:
+        raise OpfuseError(f"cannot be read: {getattr(error, 'strerror', error)}") from error
+
+
+def _parse(source: ModelSource, file: OpenFile | None) -> tuple[onnx.ModelProto, list[FileRange]]:
+    proto = onnx.ModelProto()
+    ranges: list[FileRange] = []
+    try:
+        if isinstance(source, onnx.ModelProto):
+            proto.CopyFrom(source)
+        elif isinstance(source, bytes):
+            proto.ParseFromString(source)
+        elif file is not None and file.status.st_size:
+            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
+                skeleton, found = wire.strip_weights(mapped, DEFER_BYTES)
+            proto.ParseFromString(skeleton)
+            for index, (offset, length) in found.items():
+                if not protos.is_external(tensor := proto.graph.initializer[index]):
+                    protos.point_at(tensor, _DEFERRED, len(ranges), length)
+                    ranges.append(FileRange(file, offset, length))
+    except (DecodeError, wire.WireError) as error:
+        raise OpfuseError("not an ONNX model, or cut short; export or download it again") from error
+    if not proto.HasField("graph"):
+        raise OpfuseError("empty, or not an ONNX model: it holds no graph")
+    return proto, ranges
+
+
+def _locate_external_data(proto: onnx.ModelProto, folder: Path, ranges: list[FileRange]) -> list[OpenFile]:
+    files: dict[str, OpenFile] = {}
+
+    def locate(tensor: onnx.TensorProto) -> FileRange:
+        entries = protos.external_entries(tensor)
+        location = entries.get("location", "")
+        what = f"the external data '{location}' of tensor '{tensor.name}'"
+        # Judged by the text alone: a Hugging Face cache links each file to a blob elsewhere.
+        if PureWindowsPath(location).anchor or ".." in PureWindowsPath(location).parts:
+            raise OpfuseError(f"{what} lies outside the model's folder")
+        try:
+            if location not in files:
+                files[location] = _open(folder / location)
+            size = math.ceil(math.prod(tensor.dims) * ir.DataType(tensor.data_type).itemsize)
+            offset, length = int(entries.get("offset") or 0), int(entries.get("length") or 0) or size
+        except (OpfuseError, TypeError, ValueError) as error:
+            raise OpfuseError(f"{what}: {error}; keep the data file beside the model") from error
+        if offset < 0 or length != size or offset + length > files[location].status.st_size:
+            raise OpfuseError(f"{what} is too short or does not fit the tensor's shape; copy it again")
+        return FileRange(files[location], offset, length)
+
+    for tensor in filter(protos.is_external, protos.sparse_parts(proto)):
+        protos.make_inline(tensor, b"".join(locate(tensor).chunks()))
+    for tensor in filter(protos.is_external, protos.tensors(proto)):
+        if protos.external_entries(tensor).get("location") != _DEFERRED:
+            ranges.append(locate(tensor))
+            protos.point_at(tensor, _DEFERRED, len(ranges) - 1, ranges[-1].length)
+    return list(files.values())
+
+
+def _deserialize(proto: onnx.ModelProto, ranges: list[FileRange]) -> ir.Model:
+    for entry in proto.opset_import:
+        if entry.domain == "ai.onnx":
+            entry.domain = ""
+        if entry.domain == DOMAIN and entry.version > DOMAIN_VERSION:
+            raise OpfuseError(f"uses {DOMAIN} version {entry.version}, from a newer opfuse; upgrade opfuse")
+    declared = {info.name for graph in protos.graphs(proto) for info in graph.value_info}
+    stash.hide(proto)
+    try:
+        model = ir.serde.deserialize_model(proto)
+    except ir.serde.SerdeError as error:
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        raise OpfuseError(f"not a valid ONNX model: {str(cause)[:300]}") from error
+
+    def deferred(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        if not isinstance(tensor, ir.ExternalTensor):
+            return tensor
+        details = {"doc_string": tensor.doc_string, "metadata_props": tensor.metadata_props}
+        return DeferredTensor(
+            ranges[tensor.offset or 0], tensor.dtype, tensor.shape, tensor.name or "", **details
+        )
+
+    for root in graphs.roots(model):
+        for graph in graphs.graphs_within(root):
+            graphs.map_tensors(graph, deferred)
+            for value in graph.initializers.values():
+                if not value.is_graph_input() and not value.is_graph_output() and value.name not in declared:
+                    value.type = value.shape = None  # or every weight would gain a value_info
+        _require_defined(root)
+        graphs.sort(root)
+    _rename_shadowing(model.graph, set(), Names(model))
+    if model.ir_version < 4:
+        _drop_implied_inputs(model)
+    return model
+
+
+def _require_defined(root: ir.Graph) -> None:
+    def is_defined(value: ir.Value) -> bool:
+        return value.producer() is not None or value.is_graph_input() or value.is_initializer()
+
+    for graph in graphs.graphs_within(root):
+        for node in graph:
+            for value in node.inputs:
+                if value is not None and not is_defined(value):
+                    raise OpfuseError(f"{graphs.describe(node)} reads '{value.name}', which nothing defines")
+    for value in root.outputs:
+        if not is_defined(value):
+            raise OpfuseError(f"nothing computes the output '{value.name}'")
+
+
+def _rename_shadowing(graph: ir.Graph, outer: set[str | None], names: Names) -> None:
+    """A rewrite may hand a subgraph any outer value, so no inner name may hide one."""
+    own = set()
+    for value in list(graphs.defined_values(graph)):
+        if value.name in outer:
+            value.name = names.fresh(value.name or "")
+        own.add(value.name)
+    outer |= own
+    for node in graph:
+        for inner in graphs.subgraphs(node):
+            _rename_shadowing(inner, outer, names)
+    outer -= own
+
+
+def _drop_implied_inputs(model: ir.Model) -> None:
+    """Before IR version 4 every weight is listed as an input without being one."""
+    model.meta[IMPLIED_INPUTS] = [ir.serde.serialize_value(value) for value in model.graph.inputs]
+    for value in [value for value in model.graph.inputs if value.is_initializer()]:
+        model.graph.inputs.remove(value)
+        value.type = value.shape = None

@@ -1,0 +1,180 @@
+"""From an onnx-ir model to files, streaming the weights that were never read."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import EncodeError
+
+from opfuse.core import graphs
+from opfuse.core.io import atomic, protos, stash, wire
+from opfuse.core.io.blobs import Blob, DeferredTensor, FileRange, OpenFile
+from opfuse.core.io.loading import DATA_FILES, IMPLIED_INPUTS, MODEL_FILE
+from opfuse.errors import OpfuseError
+
+# Protobuf cannot parse a message of 2 GiB.
+MAX_INLINE_BYTES = 2**31 - 2**24
+# Shape inference in other tools cannot read external data, so small tensors stay in the model.
+MIN_EXTERNAL_BYTES = 1024
+_ALIGNMENT = 64
+
+
+def serialize(model: ir.Model) -> Serialized:
+    blobs: dict[str, Blob] = {}
+
+    def note(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        if isinstance(tensor, DeferredTensor):
+            blobs[tensor.key] = tensor.blob
+        return tensor
+
+    for root in graphs.roots(model):
+        for graph in graphs.graphs_within(root):
+            graphs.map_tensors(graph, note)
+    proto = ir.serde.serialize_model(model)
+    stash.restore(proto)
+    if model.ir_version < 4:
+        proto.graph.ClearField("input")
+        proto.graph.input.extend(model.meta[IMPLIED_INPUTS])
+    return Serialized(proto, blobs, model.meta.get(MODEL_FILE), model.meta.get(DATA_FILES, ()))
+
+
+@dataclass(frozen=True)
+class Serialized:
+    """A ModelProto in which each external tensor's location is a key of `blobs`."""
+
+    skeleton: onnx.ModelProto
+    blobs: Mapping[str, Blob]
+    # Where the model came from. Saving must not take its data away from it.
+    model_file: OpenFile | None = None
+    data_files: Sequence[OpenFile] = ()
+
+    def with_proto(self, proto: onnx.ModelProto) -> Serialized:
+        """Another model, which holds its own weights, from the same source."""
+        return Serialized(proto, {}, self.model_file, self.data_files)
+
+    def _copy(self) -> onnx.ModelProto:
+        proto = onnx.ModelProto()
+        proto.CopyFrom(self.skeleton)
+        return proto
+
+    def _blob(self, tensor: onnx.TensorProto) -> Blob | None:
+        return self.blobs.get(protos.external_entries(tensor).get("location", ""))
+
+    def to_proto(self) -> onnx.ModelProto:
+        """The model with all its weights in memory."""
+        proto = self._copy()
+        for tensor in protos.tensors(proto):
+            if (blob := self._blob(tensor)) is not None:
+                protos.make_inline(tensor, b"".join(blob.chunks()))
+        return proto
+
+    @contextlib.contextmanager
+    def loadable(self) -> Iterator[str | bytes]:
+        """The model for a runtime to load: as bytes if it is small, or else as a temporary file."""
+        if not self.blobs and self._size() <= MAX_INLINE_BYTES:
+            yield self.skeleton.SerializeToString()
+            return
+        with contextlib.ExitStack() as stack:
+            path = self._beside_data(stack)
+            if path is None:
+                path = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="opfuse-"))) / "model.onnx"
+                self.save(path)
+            yield str(path)
+
+    def _beside_data(self, stack: contextlib.ExitStack) -> Path | None:
+        """A temporary model that shares the source's data files, which runtimes want in its own folder."""
+        real_paths = {file: file.path.resolve() for file in self.data_files if file.is_in_place()}
+        if not real_paths or len(real_paths) < len(self.data_files):
+            return None
+        folder = Path(os.path.commonpath([path.parent for path in real_paths.values()]))
+        proto = self._copy()
+        for tensor in protos.tensors(proto):
+            blob = self._blob(tensor)
+            if isinstance(blob, FileRange) and blob.file in real_paths and blob.length >= MIN_EXTERNAL_BYTES:
+                location = real_paths[blob.file].relative_to(folder).as_posix()
+                protos.point_at(tensor, location, blob.offset, blob.length)
+            elif blob is not None:
+                protos.make_inline(tensor, b"".join(blob.chunks()))
+        path = atomic.scratch_beside(folder / "model")
+        try:
+            with path.open("xb") as file:
+                stack.callback(path.unlink)
+                file.write(proto.SerializeToString())
+        except (OSError, EncodeError):
+            return None
+        return path
+
+    def save(self, destination: str | os.PathLike[str]) -> None:
+        """Write the model. It gets a data file beside it if its source had one, or if it must."""
+        path = Path(destination)
+        if not self.data_files and self._size() <= MAX_INLINE_BYTES:
+            with atomic.replacing(path) as [file]:
+                file.writelines(self._inline_chunks())
+            return
+        data_path = self._data_path(path)
+        proto = self._copy()
+        with atomic.replacing(data_path, path) as [data, file]:
+            for tensor in protos.tensors(proto):
+                blob = self._blob(tensor)
+                length = len(tensor.raw_data) if blob is None else blob.length
+                if length >= MIN_EXTERNAL_BYTES:
+                    data.write(bytes(-data.tell() % _ALIGNMENT))
+                    data.writelines([tensor.raw_data] if blob is None else blob.chunks())
+                    protos.point_at(tensor, data_path.name, data.tell() - length, length)
+                elif blob is not None:
+                    protos.make_inline(tensor, b"".join(blob.chunks()))
+            file.write(proto.SerializeToString())
+
+    def _size(self) -> int:
+        # ByteSize fails on a whole message of 2 GiB.
+        raw = sum(len(tensor.raw_data) for tensor in protos.tensors(self.skeleton))
+        inline = raw if raw > MAX_INLINE_BYTES else self.skeleton.ByteSize()
+        return inline + sum(blob.length for blob in self.blobs.values())
+
+    def _data_path(self, path: Path) -> Path:
+        def is_one_of(candidate: Path, files: Sequence[OpenFile | None]) -> bool:
+            return candidate.exists() and any(
+                f and os.path.samestat(candidate.stat(), f.status) for f in files
+            )
+
+        if is_one_of(path, self.data_files):
+            raise OpfuseError(f"cannot write {path}: it holds the input model's weights")
+        in_place = self.model_file is not None and path.absolute() == self.model_file.path
+        suffixes = itertools.chain([".data"], (f".{number}.data" for number in itertools.count(1)))
+        candidates = (path.with_name(path.name + suffix) for suffix in suffixes)
+        return next(each for each in candidates if in_place or not is_one_of(each, self.data_files))
+
+    def _inline_chunks(self) -> Iterator[bytes]:
+        """The model's bytes. The main graph's initializers go last, each followed by its blob."""
+        proto = self._copy()
+        weights = []
+        for tensor in proto.graph.initializer:
+            blob = self._blob(tensor)
+            if blob is not None:
+                protos.make_inline(tensor, None)
+            head = tensor.SerializeToString() + (wire.header(wire.RAW_DATA, blob.length) if blob else b"")
+            weights.append(
+                (wire.header(wire.INITIALIZER, len(head) + (blob.length if blob else 0)) + head, blob)
+            )
+        proto.graph.ClearField("initializer")
+        for tensor in protos.tensors(proto):
+            if (blob := self._blob(tensor)) is not None:
+                protos.make_inline(tensor, b"".join(blob.chunks()))
+        graph = proto.graph.SerializeToString()
+        proto.ClearField("graph")
+        yield proto.SerializeToString()
+        yield wire.header(
+            wire.GRAPH, len(graph) + sum(len(head) + (b.length if b else 0) for head, b in weights)
+        )
+        yield graph
+        for head, blob in weights:
+            yield head
+            yield from blob.chunks() if blob else ()

@@ -1,0 +1,81 @@
+"""A rule looks at a match and answers with a replacement or a reason. It never edits the graph."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from opfuse.core import graphs
+from opfuse.core.builder import Builder
+from opfuse.core.facts import FLOAT_TYPES, dtype_name, facts_of
+from opfuse.core.patterns import Match, Pattern
+
+# Each of the graph's values that is to go, and the value that takes its place.
+Replacement = Mapping[ir.Value, ir.Value]
+
+
+@dataclass(frozen=True)
+class Declined:
+    """Why a site stays as it is. The reason names no node, so that repeats can be grouped."""
+
+    reason: str
+    # What the user could change to get the site fused.
+    hint: str = ""
+    # The site only resembles the operator, as GELU's scalar arithmetic resembles Scale.
+    lookalike: bool = False
+
+
+@dataclass(frozen=True)
+class Rule:
+    name: str
+    summary: str
+    pattern: Pattern
+    rewrite: Callable[[Match, Builder], Replacement | Declined]
+    # Rules run in rising order.
+    order: int = 100
+    default: bool = True
+
+
+def rule(
+    name: str, pattern: Pattern, *, order: int = 100, default: bool = True
+) -> Callable[[Callable[[Match, Builder], Replacement | Declined]], Rule]:
+    """Make a rule of a function, whose docstring is the summary that users see."""
+    return lambda rewrite: Rule(name, (rewrite.__doc__ or "").strip(), pattern, rewrite, order, default)
+
+
+def decline_unless_float(value: ir.Value, role: str) -> Declined | None:
+    """The fused operators need a known rank and one of three float types."""
+    facts = facts_of(value)
+    if facts.dtype is not None and facts.dtype not in FLOAT_TYPES:
+        if not facts.dtype.is_floating_point():
+            return Declined("this is integer arithmetic", lookalike=True)
+        return Declined(f"{role} is {dtype_name(facts.dtype)}; only float32, float16 and bfloat16 are fused")
+    if facts.dtype is None or facts.shape is None:
+        return Declined(
+            f"the {'dtype' if facts.dtype is None else 'rank'} of {role} is unknown",
+            "declare it in the model's value_info",
+        )
+    return None
+
+
+def other_reader(value: ir.Value, inside: Iterable[ir.Node]) -> str | None:
+    """What else needs the value's contents, in words. A Shape node needs only its dimensions."""
+    if value.is_graph_output():
+        return "a graph output"
+    ours = set(inside)
+    for reader in value.consumers():
+        if reader not in ours and not (graphs.is_op(reader, "Shape") and reader.graph is value.graph):
+            return f"read by {reader.op_type}"
+    return None
+
+
+def measure_instead(b: Builder, value: ir.Value, shape: Callable[[], ir.Value]) -> dict[ir.Value, ir.Value]:
+    """Replacements for the Shape nodes that read a value which is to go. `shape` builds its shape."""
+    replacement = {}
+    for reader in value.consumers():
+        if graphs.is_op(reader, "Shape") and reader.graph is value.graph:
+            axes = range(facts_of(value).rank or 0)
+            wanted = axes[reader.attributes.get_int("start") : reader.attributes.get_int("end")]
+            whole = shape()
+            replacement[reader.outputs[0]] = whole if wanted == axes else b.Gather(whole, b.constant(wanted))
+    return replacement

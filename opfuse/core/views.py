@@ -1,0 +1,81 @@
+"""Nodes that pass a tensor on: unchanged, in another shape, or in a wider dtype."""
+
+from collections.abc import Callable, Iterator
+
+import onnx_ir as ir
+
+from opfuse.core import graphs
+from opfuse.core.facts import BFLOAT16, FLOAT16, FLOAT32, dtype_of, facts_of, shape_of
+from opfuse.core.inference.shapes import RESHAPES
+
+# From a value to the one it passes on, or None if its producer does more than that.
+Step = Callable[[ir.Value], ir.Value | None]
+
+
+def _is_all(value: ir.Value, number: int) -> bool:
+    elements = facts_of(value).elements
+    return elements is not None and elements.dtype != object and bool((elements == number).all())
+
+
+def copied(value: ir.Value) -> ir.Value | None:
+    """Steps over a node that changes nothing at all."""
+    node = value.producer()
+    if node is None or node.domain or not node.inputs or (first := node.inputs[0]) is None:
+        return None
+    if node.op_type == "Identity":
+        return first
+    dtype = dtype_of(value)
+    if dtype is None or dtype != dtype_of(first):
+        return None
+    if node.op_type in ("Cast", "CastLike"):
+        return first
+
+    source = None
+    if node.op_type in (*RESHAPES, "Expand") or (node.op_type == "Concat" and len(node.inputs) == 1):
+        source = first
+    elif node.op_type == "Transpose":
+        order = list(node.attributes.get_ints("perm") or ())
+        source = first if order and order == sorted(order) else None
+    elif node.op_type in ("Mul", "Div", "Add", "Sub"):
+        second = graphs.operand(node, 1)
+        neutral = 1 if node.op_type in ("Mul", "Div") else 0
+        # Adding a float zero turns -0 into 0.
+        if neutral or dtype.is_integer():
+            swapped = node.op_type in ("Mul", "Add") and _is_all(first, neutral)
+            source = first if _is_all(second, neutral) else second if swapped else None
+    return source if source is not None and shape_of(source) == shape_of(value) is not None else None
+
+
+def reshaped(value: ir.Value) -> ir.Value | None:
+    """Steps over a node that keeps the elements and their order."""
+    node = graphs.producer(value, *RESHAPES)
+    return copied(value) if node is None else node.inputs[0]
+
+
+def widened(value: ir.Value) -> ir.Value | None:
+    """Steps over a copy, or a Cast from 16 bits to float32. A narrowing Cast rounds, so it stays."""
+    node = graphs.producer(value, "Cast", "CastLike")
+    if node and dtype_of(value) == FLOAT32 and dtype_of(graphs.operand(node, 0)) in (FLOAT16, BFLOAT16):
+        return node.inputs[0]
+    return copied(value)
+
+
+def trail(value: ir.Value, *steps: Step) -> Iterator[ir.Value]:
+    """The value, and each earlier one that any of the steps leads to."""
+    current: ir.Value | None = value
+    while current is not None:
+        yield current
+        current = next((found for step in steps if (found := step(current)) is not None), None)
+
+
+def origin(value: ir.Value, *steps: Step) -> ir.Value:
+    *_, last = trail(value, *steps)
+    return last
+
+
+def aliases(value: ir.Value, step: Step) -> list[ir.Value]:
+    """The value, and every later one from which the step leads back to it."""
+    found = [value]
+    for each in found:
+        found.extend(out for node in each.consumers() for out in node.outputs if step(out) is each)
+    return found

@@ -1,0 +1,133 @@
+"""The whole job: load, infer, rewrite, verify."""
+
+import functools
+import os
+from collections import Counter
+from collections.abc import Iterable, Mapping
+
+import onnx
+import onnx_ir as ir
+
+from opfuse import passes as all_passes
+from opfuse.core import bodies, graphs, io
+from opfuse.core.driver import Driver
+from opfuse.core.facts import Array
+from opfuse.core.inference import infer
+from opfuse.core.io import stash
+from opfuse.core.operator import DOMAIN, fused_nodes
+from opfuse.core.report import Report, Verdict
+from opfuse.targets import find_target
+
+OLDEST_OPSET = 7
+
+
+class Result:
+    """A rewritten model. Its weights are read from the source only when they are needed."""
+
+    def __init__(self, model: ir.Model, report: Report) -> None:
+        self._serialized = io.serialize(model)
+        self.report = report
+
+    @functools.cached_property
+    def model(self) -> onnx.ModelProto:
+        """The model with all its weights in memory. `save` writes any changes made to it."""
+        return self._serialized.to_proto()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the model, with a data file beside it if the source had one or it is over 2 GB."""
+        current = self._serialized.with_proto(self.model) if "model" in vars(self) else self._serialized
+        current.save(path)
+
+
+def _count_operators(model: ir.Model) -> dict[str, int]:
+    names = (
+        node.op_type if node.domain == "" else f"{node.domain}::{node.op_type}"
+        for node in graphs.all_nodes(model.graph)
+        if not stash.is_holder(node)
+    )
+    return dict(sorted(Counter(names).items()))
+
+
+def _reason_to_leave(model: ir.Model) -> str | None:
+    """Why no rule can be proven anywhere in the model, if so."""
+    opset, newest = model.opset_imports.get("", OLDEST_OPSET), onnx.defs.onnx_opset_version()
+    if opset < OLDEST_OPSET:
+        return f"Opset {opset} broadcasts by other rules. Convert the model to opset {OLDEST_OPSET} or newer."
+    if opset > newest:
+        return f"Opset {opset} is newer than the installed onnx package, which knows {newest}. Upgrade onnx."
+    if stash.has_training_graphs(model):
+        return "The model has training graphs, which may read or update any value. Remove its training_info."
+    return None
+
+
+def _function_notes(model: ir.Model, root_types: set[str]) -> list[str]:
+    names = [
+        function.name
+        for function in model.functions.values()
+        if function.domain != DOMAIN and any(graphs.is_op(node, *root_types) for node in function)
+    ]
+    if not names:
+        return []
+    shown = ", ".join(dict.fromkeys(names[:5])) + (", ..." if len(names) > 5 else "")
+    return [
+        f"Local functions are kept as they are ({shown}), since their shapes differ from call to call. "
+        "To fuse inside them, inline them first with onnx.inliner."
+    ]
+
+
+def rewrite(
+    model: ir.Model, target: str = "generic", passes: Iterable[str] | None = None, skip: Iterable[str] = ()
+) -> Report:
+    """Fuse a loaded model in place. The report's verdict is left to the caller."""
+    chosen, rules = find_target(target), all_passes.select(passes, skip)
+    before = _count_operators(model)
+    stale = infer(model)
+    fused_nodes(model.graph)  # refuses illegal ones
+    driver = Driver(model, chosen.objection)
+    if reason := _reason_to_leave(model):
+        notes = [reason]
+    else:
+        notes = _function_notes(model, {op_type for rule in rules for op_type in rule.pattern.root_types})
+        for value in stale:
+            value.type = value.shape = None  # a runtime would believe it
+        driver.run(rules)
+        chosen.lower(model)
+    bodies.attach_functions(model)
+    verdict = Verdict("skipped", "verification was turned off")
+    return Report(chosen.name, driver.fusions, driver.misses, before, _count_operators(model), verdict, notes)
+
+
+def optimize(
+    path_or_model_proto: io.ModelSource,
+    target: str = "generic",
+    passes: Iterable[str] | None = None,
+    skip: Iterable[str] = (),
+    verify: bool = True,
+    inputs: Mapping[str, Array] | None = None,
+) -> Result:
+    """Fuse every site that is proven safe. The source is never changed.
+
+    `target` is generic, cpu, or an ATC soc_version. `passes` and `skip` name rules (see `opfuse info`).
+    With `verify`, both models run on `inputs`, or on generated ones, and a difference raises
+    CheckFailedError.
+    """
+    model = io.load(path_or_model_proto)
+    report = rewrite(model, target, passes, skip)
+    if verify and report.before == report.after:
+        report = report.with_verdict(Verdict("skipped", "nothing changed"))
+    elif verify:
+        from opfuse import verification  # the only part that needs ONNX Runtime
+
+        report = report.with_verdict(verification.verify(path_or_model_proto, model, inputs))
+    return Result(model, report)
+
+
+def expand(path_or_model_proto: io.ModelSource) -> Result:
+    """An equivalent model of standard nodes, with no trace of the `ai.opfuse` domain."""
+    model = io.load(path_or_model_proto)
+    before = _count_operators(model)
+    infer(model)
+    bodies.expand(model)
+    bodies.attach_functions(model)
+    verdict = Verdict("skipped", "expanding does not verify")
+    return Result(model, Report("standard", [], [], before, _count_operators(model), verdict))

@@ -1,0 +1,1 @@
+"""Running fused models in ONNX Runtime."""

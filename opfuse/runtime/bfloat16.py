@@ -1,0 +1,39 @@
+"""bfloat16 inputs and outputs, which ONNX Runtime cannot exchange with NumPy by itself."""
+
+import ctypes
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnxruntime as ort
+
+from opfuse.core.facts import BFLOAT16, Array
+
+_TYPE = "tensor(bfloat16)"
+
+
+def is_on_the_interface(session: Any) -> bool:
+    return any(argument.type == _TYPE for argument in (*session.get_inputs(), *session.get_outputs()))
+
+
+def _to_ort(value: Any) -> Any:
+    if isinstance(value, ort.OrtValue):
+        return value
+    array = np.asarray(value, order="C")
+    if array.dtype == BFLOAT16.numpy():
+        return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(array.view(np.uint16), int(BFLOAT16))
+    return ort.OrtValue.ortvalue_from_numpy(array)
+
+
+def _to_numpy(value: Any) -> Array:
+    if value.data_type() != _TYPE:
+        return np.array(value.numpy())
+    array = np.empty(value.shape(), BFLOAT16.numpy())
+    if array.size:
+        ctypes.memmove(array.ctypes.data, value.data_ptr(), array.nbytes)
+    return array
+
+
+def run(session: Any, names: Sequence[str] | None, feed: Mapping[str, Any], options: Any) -> list[Array]:
+    inputs = {name: _to_ort(value) for name, value in feed.items()}
+    return [_to_numpy(value) for value in session.run_with_ort_values(names, inputs, options)]

@@ -1,0 +1,62 @@
+"""Runs a model for opfuse's own tools: quietly, by name, with every failure an OpfuseError."""
+
+import contextlib
+import re
+import statistics
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import onnxruntime as ort
+
+from opfuse.core import io
+from opfuse.core.facts import Array
+from opfuse.errors import OpfuseError
+from opfuse.runtime.session import InferenceSession
+
+_FATAL_ONLY = 4
+
+
+class RunError(OpfuseError):
+    """ONNX Runtime could not load or run a model."""
+
+
+@contextlib.contextmanager
+def _translated(action: str) -> Iterator[None]:
+    try:
+        yield
+    except OpfuseError:
+        raise
+    except Exception as error:  # ONNX Runtime's errors share no narrower base
+        message = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", " ".join(str(error).split()))
+        raise RunError(f"ONNX Runtime cannot {action}: {message}") from error
+
+
+class Runner:
+    def __init__(self, model: io.ModelSource, backend: str = "native", threads: int = 0) -> None:
+        options = ort.SessionOptions()
+        options.log_severity_level = _FATAL_ONLY
+        options.intra_op_num_threads = threads
+        # An idle session's threads would otherwise spin, and slow the one that it is compared with.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        with _translated("load the model"):
+            self.session = InferenceSession(model, options, backend)
+        self._names = [output.name for output in self.session.get_outputs()]
+
+    def __call__(self, inputs: Mapping[str, Array]) -> dict[str, Any]:
+        with _translated("run the model"):
+            return dict(zip(self._names, self.session.run(None, inputs), strict=True))
+
+
+def interleaved_seconds(jobs: Mapping[str, Callable[[], object]], seconds: float = 1.0) -> dict[str, float]:
+    """Each job's median time. They take turns, so that a busy machine slows all of them alike."""
+    for job in jobs.values():
+        job()
+    times: dict[str, list[float]] = {name: [] for name in jobs}
+    deadline = time.perf_counter() + seconds
+    while time.perf_counter() < deadline or min(map(len, times.values())) < 5:
+        for name, job in jobs.items():
+            start = time.perf_counter()
+            job()
+            times[name].append(time.perf_counter() - start)
+    return {name: statistics.median(samples) for name, samples in times.items()}

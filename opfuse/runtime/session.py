@@ -1,0 +1,109 @@
+"""An ONNX Runtime session that runs fused nodes on one of opfuse's back ends."""
+
+import contextlib
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+import onnxruntime as ort
+
+import opfuse.custom_ops  # noqa: F401  (registers the operators)
+from opfuse.core import bodies, io
+from opfuse.core.inference import infer
+from opfuse.core.operator import DOMAIN, fused_nodes
+from opfuse.errors import OpfuseError, did_you_mean
+from opfuse.runtime import bfloat16, bridge, library, policy
+
+BACKENDS = ("native", "python", "portable")
+
+
+def _usable(backend: str) -> str:
+    if backend not in BACKENDS:
+        choices = ", ".join(BACKENDS)
+        raise OpfuseError(f"there is no back end '{backend}'{did_you_mean(backend, BACKENDS)}; use {choices}")
+    if backend == "native" and library.find("kernels") is None:
+        warnings.warn(library.PORTABLE_NOTICE, stacklevel=3)
+        return "portable"
+    return backend
+
+
+def _has_kernels(options: Any) -> bool:
+    """The library leaves this mark on options that it is registered with."""
+    try:
+        return bool(options.get_session_config_entry(f"{DOMAIN}.registered"))
+    except RuntimeError:
+        return False
+
+
+def _prepare(model: ir.Model, backend: str, options: Any) -> bool:
+    """Fit the model and the options to a back end, and say whether that changed the model."""
+    if DOMAIN not in model.opset_imports:
+        return False
+    infer(model)
+    changed = policy.expand_where_faster(model) > 0
+    nodes = fused_nodes(model.graph)
+    if backend == "native":
+        options.register_custom_ops_library(library.library_path())
+        return changed
+    if backend == "python":
+        bridge.route_to_python(model, nodes)
+        options.register_custom_ops_library(bridge.library_path())
+    elif _has_kernels(options):
+        bodies.expand(model)  # a registered kernel would win over the function
+    elif all(fused.node.op_identifier() in model.functions for fused in nodes):
+        return changed
+    bodies.attach_functions(model)
+    return True
+
+
+class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
+    """`onnxruntime.InferenceSession` with a `backend` argument: native, python or portable.
+
+    It also takes an `onnx.ModelProto`, and bfloat16 arrays. `session.backend` is the back end in use.
+    """
+
+    def __init__(
+        self,
+        path_or_bytes: io.ModelSource,
+        sess_options: Any = None,
+        backend: str = "native",
+        providers: Sequence[Any] | None = None,
+        provider_options: Sequence[Mapping[str, Any]] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        self.backend = _usable(backend)
+        self._source, self._options, self._keywords = (
+            path_or_bytes,
+            sess_options or ort.SessionOptions(),
+            kwargs,
+        )
+        self._open(providers, provider_options)
+
+    def _open(self, providers: Sequence[Any] | None, provider_options: Sequence[Any] | None) -> None:
+        model = io.load(self._source)
+        with contextlib.ExitStack() as stack:
+            if _prepare(model, self.backend, self._options) or isinstance(self._source, onnx.ModelProto):
+                loadable = stack.enter_context(io.serialize(model).loadable())
+            else:
+                loadable = self._source if isinstance(self._source, bytes) else os.fspath(self._source)
+            del model
+            if not providers and not getattr(self._options, "has_providers", bool)():
+                providers = ["CPUExecutionProvider"]
+            super().__init__(loadable, self._options, providers, provider_options, **self._keywords)
+        self._has_bfloat16 = bfloat16.is_on_the_interface(self)
+
+    def set_providers(
+        self, providers: Sequence[Any] | None = None, provider_options: Sequence[Any] | None = None
+    ) -> None:
+        # ONNX Runtime would reopen a temporary file that is gone.
+        self._open(providers, provider_options)
+
+    def run(
+        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: Any = None
+    ) -> Any:
+        if self._has_bfloat16:
+            return bfloat16.run(self, output_names, input_feed, run_options)
+        return super().run(output_names, input_feed, run_options)

@@ -1,0 +1,46 @@
+"""What `target=` means: which fused nodes are welcome."""
+
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from opfuse.ascend.chips import CHIPS, Chip, find_chip
+from opfuse.core import bodies
+from opfuse.core.operator import FusedNode
+from opfuse.core.rules import Declined
+from opfuse.errors import OpfuseError, did_you_mean
+from opfuse.runtime import policy
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    chip: Chip | None = None
+
+    def objection(self, fused: FusedNode) -> Declined | None:
+        """The say on a node that a rule proposes."""
+        if self.name == "cpu":
+            reason = policy.reason_to_expand(fused)
+            return Declined(reason, "use the target generic, or a chip's") if reason else None
+        # An operator that no chip has is a step on the way to one, and `lower` expands it.
+        reason = self.chip.objection(fused) if self.chip and fused.operator.chips else None
+        return Declined(reason) if reason else None
+
+    def lower(self, model: ir.Model) -> int:
+        """Expand the nodes that the target does not want, as a model fused for another may have."""
+        if self.name == "cpu":
+            return policy.expand_where_faster(model)
+        if (chip := self.chip) is None:
+            return 0
+        return bodies.expand(model, lambda b, fused: bodies.body(b, fused) if chip.objection(fused) else None)
+
+
+def find_target(name: str) -> Target:
+    if name.strip().lower() in ("generic", "cpu"):
+        return Target(name.strip().lower())
+    if chip := find_chip(name):
+        return Target(chip.name, chip)
+    raise OpfuseError(
+        f"there is no target '{name}'{did_you_mean(name, ['generic', 'cpu', *CHIPS], 3)}; "
+        "use generic, cpu, or a chip that `opfuse info` lists"
+    )

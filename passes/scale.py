@@ -1,0 +1,45 @@
+"""x * scale + bias, x * scale - bias and bias - x * scale. Negation is exact, so no result changes."""
+
+import onnx_ir as ir
+
+from opfuse.core.builder import Builder
+from opfuse.core.facts import known_shape, shape_of
+from opfuse.core.patterns import Match, Var, op
+from opfuse.core.rules import Declined, Replacement, decline_unless_float, measure_instead, other_reader, rule
+from opfuse.passes.support.windows import PRODUCT, build_scale, fit_to_window, scale_window, window_of
+
+bias = Var("bias")
+PATTERN = (
+    op.Add(PRODUCT, bias)
+    | op.Sub(PRODUCT, bias).named("minus bias")
+    | op.Sub(bias, PRODUCT).named("minus product")
+)
+
+
+@rule("scale", PATTERN, order=10)
+def fuse_scale(match: Match, b: Builder) -> Replacement | Declined:
+    """Mul then Add or Sub, broadcast over a run of axes, becomes Scale."""
+    x, bias = match["x"], match["bias"]
+    window = scale_window(x, match["scale"])
+    if isinstance(window, Declined):
+        return window
+    if declined := decline_unless_float(bias, "the bias"):
+        return declined
+    bias_window = window_of(known_shape(x), known_shape(bias), "bias")
+    if bias_window != window:
+        if shape_of(bias) == shape_of(match.root.outputs[0]):
+            return Declined("the addend is full size, like a residual, so it is no bias", lookalike=True)
+        return (
+            bias_window
+            if isinstance(bias_window, Declined)
+            else Declined("scale and bias span different axes")
+        )
+
+    replacement: dict[ir.Value, ir.Value] = {}
+    for node in match.nodes[1:]:
+        if reader := other_reader(node.outputs[0], match.nodes):
+            return Declined(f"the product is also {reader}, so the Mul would have to stay")
+        replacement |= measure_instead(b, node.outputs[0], lambda: b.Shape(x))
+    scale = fit_to_window(b, match["scale"], x, window, negate="minus product" in match)
+    bias = fit_to_window(b, bias, x, window, negate="minus bias" in match)
+    return {match.root.outputs[0]: build_scale(b, x, scale, bias, window), **replacement}

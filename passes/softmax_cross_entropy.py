@@ -1,0 +1,19 @@
+"""The SoftmaxCrossEntropyLoss node, which is what PyTorch exports for `F.cross_entropy`."""
+
+from opfuse.core import graphs
+from opfuse.core.builder import Builder
+from opfuse.core.patterns import Match, Var, op
+from opfuse.core.rules import Declined, Replacement, rule
+from opfuse.passes.support.labelled_loss import class_rows, decline_unless_labelled, labelled_loss, row_losses
+
+
+@rule("softmax-cross-entropy", op.SoftmaxCrossEntropyLoss(Var("scores"), Var("labels")), order=40)
+def fuse_loss_node(match: Match, b: Builder) -> Replacement | Declined:
+    """SoftmaxCrossEntropyLoss becomes OnlineMaxSum and the fused loss."""
+    loss, *log_probabilities = match.root.outputs
+    if any(map(graphs.is_used, log_probabilities)):
+        return Declined("the log-probabilities are needed in full anyway", "drop the log_prob output")
+    if declined := decline_unless_labelled(match.root):
+        return declined
+    logits = class_rows(b, match["scores"], axis=1)
+    return {loss: labelled_loss(b, match.root, lambda labels: row_losses(b, logits, labels))}
