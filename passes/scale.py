@@ -16,19 +16,27 @@ PATTERN = (
 )
 
 
+def _is_residual(addend: ir.Value, scale: ir.Value, result: ir.Value) -> bool:
+    """Whether the addend spans every axis of the result, which the scale does not."""
+    spanned = [[dim != 1 for dim in shape_of(value) or ()] for value in (addend, scale, result)]
+    return spanned[0] == spanned[2] and sum(spanned[1]) < sum(spanned[0])
+
+
 @rule("scale", PATTERN, order=10)
 def fuse_scale(match: Match, b: Builder) -> Replacement | Declined:
     """Mul then Add or Sub, broadcast over a run of axes, becomes Scale."""
     x, bias = match["x"], match["bias"]
     window = scale_window(x, match["scale"])
+    if isinstance(window, Declined) and window.lookalike:
+        return window
+    if _is_residual(bias, match["scale"], match.root.outputs[0]):
+        return Declined("the addend is full size, like a residual, so it is no bias", lookalike=True)
     if isinstance(window, Declined):
         return window
     if declined := decline_unless_float(bias, "the bias"):
         return declined
     bias_window = window_of(known_shape(x), known_shape(bias), "bias")
     if bias_window != window:
-        if shape_of(bias) == shape_of(match.root.outputs[0]):
-            return Declined("the addend is full size, like a residual, so it is no bias", lookalike=True)
         return (
             bias_window
             if isinstance(bias_window, Declined)

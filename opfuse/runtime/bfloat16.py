@@ -34,6 +34,8 @@ def _to_numpy(value: Any) -> Array:
     return array
 
 
-def run(session: Any, names: Sequence[str] | None, feed: Mapping[str, Any], options: Any) -> list[Array]:
-    inputs = {name: _to_ort(value) for name, value in feed.items()}
-    return [_to_numpy(value) for value in session.run_with_ort_values(names, inputs, options)]
+def run(
+    session: Any, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: Any = None
+) -> list[Array]:
+    inputs = {name: _to_ort(value) for name, value in input_feed.items()}
+    return [_to_numpy(value) for value in session.run_with_ort_values(output_names, inputs, run_options)]

@@ -27,7 +27,7 @@ _NORMALISED = _with_casts(
 
 
 def _past_constant_arithmetic(value: ir.Value) -> ir.Value | None:
-    node = graphs.producer(value, "Mul", "Add", "Sub", "Div")
+    node = graphs.producer(value, "Mul", "Add", "Sub", "Div", "BatchNormalization")
     varying = [each for each in node.inputs if each and not facts_of(each).constant] if node else []
     return varying[0] if len(varying) == 1 else views.copied(value)
 
@@ -42,8 +42,8 @@ def reason_to_expand(fused: FusedNode) -> str | None:
         return "ONNX Runtime makes one LayerNormalization of this and the nodes before it"
     if all(each is None or facts_of(each).constant for each in operands):
         source = views.origin(x, _past_constant_arithmetic)
-        if graphs.producer(source, "Conv", "BatchNormalization"):
-            return "ONNX Runtime folds this into the Conv or BatchNormalization before it"
+        if graphs.producer(source, "Conv"):
+            return "ONNX Runtime folds this into the Conv before it"
     return None
 
 

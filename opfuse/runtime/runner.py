@@ -1,6 +1,7 @@
 """Runs a model for opfuse's own tools: quietly, by name, with every failure an OpfuseError."""
 
 import contextlib
+import random
 import re
 import statistics
 import time
@@ -53,9 +54,11 @@ def interleaved_seconds(jobs: Mapping[str, Callable[[], object]], seconds: float
     for job in jobs.values():
         job()
     times: dict[str, list[float]] = {name: [] for name in jobs}
+    order = random.Random(0)
     deadline = time.perf_counter() + seconds
     while time.perf_counter() < deadline or min(map(len, times.values())) < 5:
-        for name, job in jobs.items():
+        # What ran just before decides what is in the cache, so the order changes too.
+        for name, job in order.sample(list(jobs.items()), len(jobs)):
             start = time.perf_counter()
             job()
             times[name].append(time.perf_counter() - start)

@@ -1,6 +1,7 @@
 """An ONNX Runtime session that runs fused nodes on one of opfuse's back ends."""
 
 import contextlib
+import functools
 import os
 import warnings
 from collections.abc import Mapping, Sequence
@@ -93,17 +94,12 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
             if not providers and not getattr(self._options, "has_providers", bool)():
                 providers = ["CPUExecutionProvider"]
             super().__init__(loadable, self._options, providers, provider_options, **self._keywords)
-        self._has_bfloat16 = bfloat16.is_on_the_interface(self)
+        if bfloat16.is_on_the_interface(self):
+            # Set here rather than overridden, so that other models pay nothing per run.
+            self.run = functools.partial(bfloat16.run, self)
 
     def set_providers(
         self, providers: Sequence[Any] | None = None, provider_options: Sequence[Any] | None = None
     ) -> None:
         # ONNX Runtime would reopen a temporary file that is gone.
         self._open(providers, provider_options)
-
-    def run(
-        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: Any = None
-    ) -> Any:
-        if self._has_bfloat16:
-            return bfloat16.run(self, output_names, input_feed, run_options)
-        return super().run(output_names, input_feed, run_options)

@@ -36,10 +36,10 @@ struct Window {
   }
 };
 
-// An operand as float32, each value `run` times in a row and the whole `copies` times.
-const float* spread(const Tensor& operand, int64_t run, int64_t copies, std::vector<float>& storage) {
+// An operand with each value `run` times in a row and the whole `copies` times. A copy is float32.
+const void* spread(const Tensor& operand, int64_t run, int64_t copies, std::vector<float>& storage) {
   if (!operand.present) return nullptr;
-  if (operand.dtype == DType::kFloat32 && run * copies == 1) return operand.floats();
+  if (run * copies == 1) return operand.data;
   const int64_t count = operand.size(), period = count * run;
   storage.resize(period * copies);
   float* values = storage.data();
@@ -68,7 +68,8 @@ void compute(const Window& window, const Context& context) {
   period *= copies;
   std::vector<float> scales, biases;
   simd::ScaleJob job{x.data, y.data, spread(scale, written_run, copies, scales),
-                     spread(bias, written_run, copies, biases), period, run / written_run, false};
+                     spread(bias, written_run, copies, biases), written_run * copies > 1,
+                     period, run / written_run, false};
   // Streaming pays only when few cache lines are shared between two spans.
   const int64_t span_bytes = (job.run == 1 ? job.period : job.run) * byte_size(x.dtype);
   job.bypass_cache = y.data != x.data && x.size() * byte_size(x.dtype) > simd::kBypassCacheBytes &&

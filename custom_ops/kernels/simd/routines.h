@@ -12,8 +12,9 @@ namespace opfuse::simd {
 struct ScaleJob {
   const void* x;
   void* y;  // may be x
-  const float* scale;
-  const float* bias;  // may be null
+  const void* scale;
+  const void* bias;  // may be null
+  bool widened;      // scale and bias are float32, whatever x is
   int64_t period;
   int64_t run;
   bool bypass_cache;

@@ -7,8 +7,9 @@ namespace opfuse::simd {
 namespace {
 
 // The product is rounded before the sum, so float32 results equal Mul then Add bit for bit.
-template <class T>
-void scale(const ScaleJob& job, int64_t begin, int64_t end) {
+template <class T, class Operand>
+void scale_by(const ScaleJob& job, int64_t begin, int64_t end) {
+  const auto *scales = static_cast<const Operand*>(job.scale), *biases = static_cast<const Operand*>(job.bias);
   const bool per_element = job.run == 1;
   const int64_t span = per_element ? job.period : job.run;
   int64_t offset = begin % span;
@@ -19,18 +20,23 @@ void scale(const ScaleJob& job, int64_t begin, int64_t end) {
     T* y = static_cast<T*>(job.y) + begin;
     if (!per_element) {
       // -0 is the one bias that changes no product, not even -0.
-      const Vec factor = splat(job.scale[entry]), bias = splat(job.bias ? job.bias[entry] : -0.0f);
+      const Vec factor = splat(load_one(scales + entry)), bias = splat(biases ? load_one(biases + entry) : -0.0f);
       transform(y, count, job.bypass_cache, [=](auto lanes) { return lanes(x) * factor + bias; });
       if (++entry == job.period) entry = 0;
-    } else if (job.bias) {
-      const float *factor = job.scale + offset, *bias = job.bias + offset;
+    } else if (biases) {
+      const Operand *factor = scales + offset, *bias = biases + offset;
       transform(y, count, job.bypass_cache, [=](auto lanes) { return lanes(x) * lanes(factor) + lanes(bias); });
     } else {
-      const float* factor = job.scale + offset;
+      const Operand* factor = scales + offset;
       transform(y, count, job.bypass_cache, [=](auto lanes) { return lanes(x) * lanes(factor); });
     }
   }
   if (job.bypass_cache) finish_streaming();
+}
+
+template <class T>
+void scale(const ScaleJob& job, int64_t begin, int64_t end) {
+  job.widened ? scale_by<T, float>(job, begin, end) : scale_by<T, T>(job, begin, end);
 }
 
 }  // namespace

@@ -50,7 +50,7 @@ OPFUSE_INLINE float block_sum(const T* logits, int64_t count, float shift) {
 template <class T>
 bool holds_nan(const T* logits, int64_t count) {
   for (int64_t i = 0; i < count; ++i) {
-    if (__builtin_isnan(load_first(logits + i, 1)[0])) return true;
+    if (__builtin_isnan(load_one(logits + i))) return true;
   }
   return false;
 }

@@ -176,6 +176,16 @@ OPFUSE_INLINE Vec load_first(const T* source, int64_t count) {
   return load(padded);
 }
 
+template <class T>
+OPFUSE_INLINE float load_one(const T* source) {
+  if constexpr (sizeof(T) == 4) {
+    return read<float>(source);
+  } else {
+    const Shorts first = {read<uint16_t>(source)};
+    return load(reinterpret_cast<const T*>(&first))[0];
+  }
+}
+
 // A store that bypasses the cache where the processor has one. `target` must be aligned to
 // kLanes elements, and finish_streaming() must follow before another thread reads it.
 template <class T>

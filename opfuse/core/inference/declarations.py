@@ -1,5 +1,6 @@
 """The types and shapes that a file declares, and when to believe them."""
 
+import itertools
 from collections.abc import Collection
 
 import onnx_ir as ir
@@ -57,11 +58,14 @@ def fill_gaps(inferred: Facts, stored: Facts, inherited: Collection[Dim]) -> Fac
 
 
 def declare(value: ir.Value) -> None:
-    """Write down what inference knows of a value that the file says nothing about."""
+    """Write down what inference knows of a value. A graph's outputs keep the shapes that they declare."""
     facts = facts_of(value)
     if value.type is None and facts.dtype is not None:
         value.type = ir.TensorType(facts.dtype)
-        if facts.shape is not None:
-            value.shape = ir.Shape(
-                [dim if isinstance(dim, int) else dims.name_of(dim) for dim in facts.shape]
-            )
+    if facts.shape is None or (value.is_graph_output() and value.shape is not None):
+        return
+    stored = [None] * len(facts.shape) if value.shape is None else list(value.shape)
+    value.shape = ir.Shape(
+        dim if isinstance(dim, int) else dims.name_of(dim) or claim
+        for dim, claim in itertools.zip_longest(facts.shape, stored[: len(facts.shape)])
+    )

@@ -1,0 +1,88 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+from support import BACKENDS, affine_model, assert_close, normal, operators, python, run_stock
+
+X = {"x": normal(2, 3, 4)}
+
+
+@pytest.fixture(autouse=True)
+def files(cli):
+    onnx.save(affine_model(), "model.onnx")
+    np.savez("in.npz", **X)
+
+
+def test_help_does_not_import_onnx():
+    for command in [], ["optimize"]:
+        done = python("-X", "importtime", "-m", "opfuse", *command, "--help")
+        assert done.returncode == 0
+        assert "Usage" in done.stdout
+        assert "onnx" not in done.stderr
+
+
+def test_demo(cli):
+    done = cli("demo", "-o", "shown")
+    assert (done.status, done.err) == (0, "")
+    assert "Verified" in done.out
+    assert json.loads(Path("shown/atc/ops.json").read_text())[0]["op"] == "Scale"
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_optimize_run_expand(cli, backend):
+    done = cli("optimize", "model.onnx", "-o", "fused.onnx", "--inputs", "in.npz", "--report", "report.json")
+    assert done.status == 0
+    assert ["ai.opfuse::Scale", "0", "1", "+1"] in [line.split() for line in done.out.splitlines()]
+    assert json.loads(Path("report.json").read_text())["verification"]["status"] == "passed"
+
+    assert cli("run", "fused.onnx", "--inputs", "in.npz", "-o", "out.npz", "--backend", backend).status == 0
+    assert_close(np.load("out.npz")["y"], run_stock(affine_model(), X)[0])
+
+    assert cli("expand", "fused.onnx", "-o", "plain.onnx").status == 0
+    assert "Scale" not in operators(onnx.load("plain.onnx"))
+
+
+def test_nothing_to_fuse_is_no_failure(cli):
+    done = cli("optimize", "model.onnx", "-o", "out.onnx", "--skip", "scale")
+    assert (done.status, "Nothing was fused" in done.out, Path("out.onnx").exists()) == (0, True, True)
+
+
+def test_atc(cli):
+    assert cli("atc", "model.onnx", "-o", "atc", "--soc", "ascend910b1", "--dim", "N=1:8").status == 0
+    assert json.loads(Path("atc/ops.json").read_text())[0]["input_desc"][0]["shape_range"] == [[1, 8]]
+
+
+def test_info(cli):
+    out = cli("info").out
+    assert all(word in out for word in ("native", "scale-no-bias", "OnlineMaxSum", "Ascend910B3"))
+
+
+def test_names_are_printed_as_text(cli):
+    original = affine_model(s=np.float32(2))
+    original.graph.node[1].name = "[bold]\x1b[2J[/x]"
+    onnx.save(original, "odd.onnx")
+    assert "[bold]\\x1b[2J[/x]" in cli("optimize", "odd.onnx", "-o", "out.onnx").out
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("optimize missing.onnx -o out", "missing.onnx: cannot be read"),
+        ("optimize in.npz -o out", "in.npz: "),
+        ("optimize model.onnx -o out --target gpu", "no target 'gpu'"),
+        ("optimize model.onnx -o out --passes nope", "no pass 'nope'"),
+        ("optimize model.onnx -o model.onnx/out", "cannot write model.onnx/out"),
+        ("run model.onnx --inputs model.onnx -o out", "not an .npz"),
+        ("run model.onnx --inputs in.npz -o out --backend gpu", "no back end 'gpu'"),
+        ("atc model.onnx -o out --soc Ascend910B3 --dim N", "write NAME=N"),
+        ("atc model.onnx -o out --soc Ascend910B3 --dim N=8:2", "must not exceed"),
+    ],
+)
+def test_bad_input_is_one_message_and_status_2(cli, line, message):
+    done = cli(*line.split())
+    assert (done.status, done.err.count("\n"), Path("out").exists()) == (2, 1, False)
+    assert message in done.err
+    assert "Traceback" in cli(*line.split(), "--debug").err

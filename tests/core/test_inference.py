@@ -1,0 +1,128 @@
+import numpy as np
+import onnx
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import opfuse
+from opfuse.core import dims, io
+from opfuse.core.facts import facts_of
+from opfuse.core.inference import infer
+from support import declined, fuse, model, normal, run_stock
+
+CONSTANTS = {"zero": 0, "one": 1, "v0": [0], "v1": [1], "minus": [-1], "end": [2**63 - 1], "v8": [8]}
+
+
+def shape_of_y(body, inputs="float[B, S, 8] x", sizes=None, **weights):
+    loaded = io.load(model(f"({inputs}) => (float[] y) {{ {body} }}", **CONSTANTS, **weights))
+    infer(loaded, sizes)
+    return dims.describe(facts_of(loaded.graph.outputs[0]).shape)
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        ("t = Concat<axis = 0>(minus, v8) y = Reshape(x, t)", "[B*S, 8]"),
+        (
+            "s = Shape(x) b = Gather(s, zero) u = Unsqueeze(b, v0) t = Concat<axis = 0>(u, minus) y = Reshape(x, t)",
+            "[B, 8*S]",
+        ),
+        # How TorchScript writes expand().
+        (
+            """s = Shape(x) n = Shape(s) o = ConstantOfShape<value = int64[1] {1}>(n) m = Mul(o, minus)
+               e = Equal(s, m) t = Where(e, o, s) r = ReduceSum(x) y = Expand(r, t)""",
+            "[B, S, 8]",
+        ),
+        (
+            "p = Constant<value_ints = [0, 0, 0, 0, 1, 0]>() w = Pad(x, p) y = Slice(w, v1, end, v1)",
+            "[B, S, 8]",
+        ),
+        ("c = Concat<axis = 1>(x, x) a, y = Split<axis = 1, num_outputs = 2>(c)", "[B, S, 8]"),
+        ("s = Shape(x) n = Gather(s, one) r = Range(zero, n, one) y = Cast<to = 1>(r)", "[S]"),
+        ("t = Transpose<perm = [0, 2, 1]>(x) y = MatMul(x, t)", "[B, S, S]"),
+        ("y = GlobalAveragePool(x)", "[B, S, 1]"),
+        ("y = Squeeze(x)", "[unknown rank]"),
+        # S may be below 8, and B may be 1 where S is not.
+        ("y = Slice(x, v0, v8, v1)", "[B, ?, 8]"),
+        ("t = Transpose<perm = [1, 0, 2]>(x) y = Add(x, t)", "[?, ?, 8]"),
+    ],
+)
+def test_symbolic_shapes(body, expected):
+    assert shape_of_y(body) == expected
+
+
+def test_a_target_that_is_partly_unknown_keeps_its_known_axes():
+    body = "t = Concat<axis = 0>(n, n, v8) y = Reshape(x, t)"
+    assert shape_of_y(body, "float[B, S, 8] x, int64[1] n") == "[?, ?, 8]"
+
+
+def test_sizes_are_carried_through():
+    assert shape_of_y("y = Flatten<axis = 2>(x)", sizes={"B": 3, "S": 5}) == "[15, 8]"
+
+
+BOUNDS = st.sampled_from([-(2**63), -9, -2, -1, 0, 1, 3, 9, 2**63 - 1])
+
+
+@given(st.integers(0, 6), BOUNDS, BOUNDS, st.sampled_from([1, 2, -1, -3]), st.booleans())
+def test_slice_claims_only_what_onnx_runtime_does(size, start, end, step, symbolic):
+    bounds = {"a": [start], "b": [end], "c": [step]}
+    body, inputs = "y = Slice(x, a, b, v0, c)", f"float[{'N' if symbolic else size}] x"
+    [actual] = run_stock(
+        model(f"({inputs}) => (float[] y) {{ {body} }}", v0=[0], **bounds), {"x": normal(size)}
+    )
+    claim = shape_of_y(body, inputs, **bounds)
+    assert "?" in claim or eval(claim, {"N": size}) == [actual.size]
+
+
+def with_value_info(body, **shapes):
+    original = model(
+        f"(float[N, 3, 3] x) => (float[?, ?, ?] y) {{ {body} }}", s=normal(3, 1), b=normal(3, 1, seed=1)
+    )
+    original.graph.value_info.extend(onnx.helper.make_tensor_value_info(n, 1, s) for n, s in shapes.items())
+    return original
+
+
+def test_contradicted_value_info_is_ignored_and_dropped():
+    fused = fuse(
+        with_value_info("h = Neg(x) p = Mul(h, s) y = Add(p, b)", h=[3, 3]), {"x": normal(3, 3, 3)}
+    ).model
+    assert "h" not in {info.name for info in fused.graph.value_info}
+
+
+def test_value_info_fills_gaps_only_while_none_of_it_is_stale():
+    body = "g = Neg(x) h = vendor.Thing(g) p = Mul(h, s) y = Add(p, b)"
+    assert opfuse.optimize(with_value_info(body, g=["N", 3, 3], h=["N", 3, 3])).report.fused
+    assert "unknown" in declined(with_value_info(body, g=[1, 3, 3], h=[1, 3, 3]))
+
+
+def test_a_carried_value_that_grows_is_not_taken_for_its_first_shape():
+    original = model(
+        """(float[2, 1] x) => (float[?, ?] y) { y = Loop(count, , x) <body = step(int64 i, bool go, float[] h)
+            => (bool on, float[] next) { on = Identity(go) p = Mul(h, s) a = Add(p, s) next = Relu(a) }> }""",
+        count=3,
+        s=normal(4),
+    )
+    assert "could be broadcast" in declined(original)
+
+
+def test_shapes_pass_through_local_functions():
+    original = model(
+        "(float[N, 4] x) => (float[4, N] y) { h = lib.Flip<order = [1, 0]>(x) p = Mul(h, s) y = Add(p, s) }",
+        s=normal(4, 1),
+    )
+    text = '<domain: "lib", opset_import: ["" : 18]> Flip <order> (a) => (r) { r = Transpose<perm: ints = @order>(a) }'
+    original.functions.append(onnx.parser.parse_function(text))
+    result = fuse(original, {"x": normal(2, 4)})
+    assert len(result.report.fused) == 1
+    assert result.model.functions[0].node[0].attribute[0].ref_attr_name == "order"
+
+
+@given(st.lists(st.integers(-3, 3), min_size=6, max_size=6))
+def test_dimension_arithmetic_agrees_with_integers(numbers):
+    a, b, c, d, *sizes = numbers
+    values = dict(zip("MN", np.abs(sizes).tolist(), strict=True))
+    m, n = dims.named("M"), dims.named("N")
+    expression = (m * a + b) * (n * c + d) - m
+    actual = (values["M"] * a + b) * (values["N"] * c + d) - values["M"]
+    assert eval(repr(expression), values) == actual
+    assert actual >= 0 or not dims.is_nonnegative(expression)

@@ -1,0 +1,122 @@
+import dataclasses
+import json
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+import opfuse
+from opfuse.core.operator import OPERATORS
+from opfuse.models import tiny_lm
+from opfuse.runtime import library
+from support import (
+    BACKENDS,
+    affine_model,
+    assert_close,
+    declined,
+    model,
+    normal,
+    operators,
+    run_stock,
+    session_options,
+)
+
+X = {"x": normal(2, 3, 4)}
+FUSED = opfuse.optimize(affine_model()).model
+[EXPECTED] = run_stock(affine_model(), X)
+
+AFTER_CONV = model(
+    "(float[N, 3, 4, 4] x) => (float[N, 3, 4, 4] y) { h = Conv(x, w) p = Mul(h, s) y = Add(p, s) }",
+    w=normal(3, 3, 1, 1),
+    s=normal(1, 3, 1, 1),
+)
+LAYER_NORM = model(
+    """(float[N, 3, 4, 4] x) => (float[N, 3, 4, 4] y) {
+        mean = ReduceMean<axes = [-1]>(x) d = Sub(x, mean) q = Pow(d, two) v = ReduceMean<axes = [-1]>(q)
+        e = Add(v, epsilon) r = Sqrt(e) h = Div(d, r) p = Mul(h, s) y = Add(p, b) }""",
+    13,
+    two=np.float32(2),
+    epsilon=np.float32(1e-5),
+    s=normal(4),
+    b=normal(4, seed=1),
+)
+
+
+def executed(proto, feed, folder, backend="native", options=None):
+    """The op types that really ran, from ONNX Runtime's profiler."""
+    options = options or session_options()
+    options.enable_profiling, options.profile_file_prefix = True, str(folder / "profile")
+    session = opfuse.InferenceSession(proto, options, backend)
+    session.run(None, feed)
+    events = json.loads(Path(session.end_profiling()).read_text())
+    return sorted(event["args"]["op_name"] for event in events if event["name"].endswith("_kernel_time"))
+
+
+def test_what_each_back_end_runs_even_with_shared_options(tmp_path):
+    options = session_options()
+    options.register_custom_ops_library(opfuse.library_path())
+    ran = [executed(FUSED, X, tmp_path, backend, options) for backend in (*BACKENDS, *BACKENDS)]
+    assert ran == [["Scale"], ["Scale"], ["Add", "Mul"]] * 2
+
+
+@pytest.mark.parametrize("original", [AFTER_CONV, LAYER_NORM])
+def test_onnx_runtime_keeps_its_own_better_fusions(tmp_path, original):
+    feed = {"x": normal(2, 3, 4, 4)}
+    fused = opfuse.optimize(original).model
+    assert operators(fused)["Scale"] == 1
+    assert executed(fused, feed, tmp_path) == executed(original, feed, tmp_path)
+    assert "ONNX Runtime" in declined(original, target="cpu")
+    assert "Scale" not in operators(opfuse.optimize(fused, target="cpu").model)
+
+
+def test_target_cpu_fuses_the_rest():
+    assert opfuse.optimize(affine_model(), target="CPU").report.fused
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_paths_bytes_and_protos(tmp_path, backend):
+    onnx.save(FUSED, path := tmp_path / "fused.onnx")
+    for source in path, str(path), path.read_bytes(), FUSED:
+        session = opfuse.InferenceSession(source, backend=backend, providers=["CPUExecutionProvider"])
+        session.set_providers(["CPUExecutionProvider"])
+        assert [each.name for each in session.get_inputs()] == ["x"]
+        assert_close(session.run(["y"], X)[0], EXPECTED)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_one_session_from_eight_threads(backend):
+    session = opfuse.InferenceSession(opfuse.optimize(tiny_lm.build(), verify=False).model, backend=backend)
+    feeds = [tiny_lm.sample_inputs(2, seq) for seq in range(2, 34)]
+    with ThreadPoolExecutor(8) as pool:
+        together = list(pool.map(lambda feed: session.run(None, feed), feeds))
+    assert together == [session.run(None, feed) for feed in feeds]
+
+
+@pytest.mark.parametrize("error", [ZeroDivisionError("on purpose"), KeyboardInterrupt("on purpose")])
+def test_an_exception_in_a_python_op_is_an_ordinary_error(monkeypatch, error):
+    def fail(*_, **__):
+        raise error
+
+    session = opfuse.InferenceSession(FUSED, backend="python")
+    with monkeypatch.context() as patch:
+        patch.setitem(OPERATORS, "Scale", dataclasses.replace(OPERATORS["Scale"], compute=fail))
+        with pytest.raises(Exception, match=f"{type(error).__name__}: on purpose"):
+            session.run(None, X)
+    assert_close(session.run(None, X)[0], EXPECTED)
+
+
+def test_without_kernels_the_portable_back_end_takes_over(monkeypatch):
+    monkeypatch.setattr(library, "find", lambda _: None)
+    with pytest.warns(UserWarning, match="portable back end"):
+        session = opfuse.InferenceSession(FUSED)
+    assert session.backend == "portable"
+    assert_close(session.run(None, X)[0], EXPECTED)
+    with pytest.raises(opfuse.OpfuseError, match="GCC or Clang"):
+        opfuse.library_path()
+
+
+def test_an_unknown_back_end():
+    with pytest.raises(opfuse.OpfuseError, match="did you mean native"):
+        opfuse.InferenceSession(FUSED, backend="nativ")
