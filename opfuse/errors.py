@@ -12,6 +12,10 @@ class CheckFailedError(OpfuseError):
     """The input was usable, but a check on the result failed."""
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
 def did_you_mean(word: str, choices: Iterable[str], count: int = 1) -> str:
     """A suggestion to append to a message, or nothing if no choice is close."""
     by_lower = {choice.lower(): choice for choice in choices}

@@ -34,12 +34,10 @@ _SEARCH_LIMIT = 256
 
 def _is_per_row(column: ir.Value, logits: ir.Value) -> bool:
     """Whether the value holds one number per row of the logits, and broadcasts along the row."""
-    shape, rows = shape_of(column), shape_of(logits)
-    return (
-        shape is not None
-        and bool(rows)
-        and (1,) * (len(rows or ()) - len(shape)) + shape == (*(rows or ())[:-1], 1)
-    )
+    shape, full = shape_of(column), shape_of(logits)
+    if shape is None or not full:
+        return False
+    return (1,) * (len(full) - len(shape)) + shape == (*full[:-1], 1)
 
 
 def _softmaxes(total: ir.Value) -> Iterator[Match]:

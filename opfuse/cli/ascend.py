@@ -5,11 +5,13 @@ from pathlib import Path
 
 from opfuse.cli.output import say
 from opfuse.deployment import Export
+from opfuse.errors import counted
 
 
 def show_export(export: Export, folder: Path) -> None:
     path = folder / "ops.json"
-    say(f"Wrote {path}: {len(export.entries)} signatures for {export.node_count} nodes on {export.chip.name}")
+    amount = f"{counted(len(export.entries), 'signature')} for {counted(export.node_count, 'node')}"
+    say(f"Wrote {path}: {amount} on {export.chip.name}")
     for note in export.notes:
         say(note)
     for group in export.report.grouped_misses():

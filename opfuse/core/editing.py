@@ -13,6 +13,10 @@ from opfuse.core.names import Names
 from opfuse.core.operator import DOMAIN
 from opfuse.core.rules import Declined, Replacement
 
+# Marks a value_info that only a fused node needs. It goes when that node does: ONNX Runtime picks its own
+# fusions by the shapes that it sees, and an expanded model must run exactly as the original did.
+_DECLARED_BY_US = "opfuse.declared"
+
 
 @dataclass(frozen=True)
 class Edit:
@@ -91,8 +95,10 @@ class Editor:
 
     def _substitute(self, old: ir.Value, new: ir.Value) -> None:
         facts = facts_of(old if facts_of(old).shape is not None else new)
-        new.name, new.type, new.shape, new.doc_string = old.name, old.type, old.shape, old.doc_string
+        new.name, new.doc_string = old.name, old.doc_string
         new.metadata_props.update(old.metadata_props)
+        if not new.metadata_props.pop(_DECLARED_BY_US, None) or old.is_graph_output():
+            new.type, new.shape = old.type, old.shape
         new.meta.update(old.meta)
         set_facts(new, facts)
         old.replace_all_uses_with(new, replace_graph_outputs=True)
@@ -109,6 +115,8 @@ class Editor:
             for index, value in enumerate(node.outputs):
                 value.name = value.name or self._names.fresh(f"{node.name}_output_{index}")
                 if node.domain == DOMAIN:
+                    if value.type is None:
+                        value.metadata_props[_DECLARED_BY_US] = "1"
                     declare(value)  # ONNX Runtime cannot infer through a custom op
         self._graph.extend(builder.nodes)
 

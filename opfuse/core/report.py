@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
+from opfuse.errors import counted
+
 FORMAT_VERSION = 1
 
 
@@ -85,4 +87,4 @@ class Report:
 
 
 def _sites(count: int) -> str:
-    return "1 site" if count == 1 else f"{count} sites"
+    return counted(count, "site")

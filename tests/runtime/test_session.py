@@ -71,6 +71,15 @@ def test_onnx_runtime_keeps_its_own_better_fusions(tmp_path, original):
     assert "Scale" not in operators(opfuse.optimize(fused, target="cpu").model)
 
 
+def test_expanding_takes_away_the_shapes_that_fusing_declared():
+    original = model(
+        "(float[N, 4] x) => (float[N, 4] z) { p = Mul(x, s) y = Add(p, s) z = Relu(y) }", s=normal(4)
+    )
+    fused = opfuse.optimize(original).model
+    assert [info.name for info in fused.graph.value_info] == ["y"]
+    assert not opfuse.expand(fused).model.graph.value_info
+
+
 def test_target_cpu_fuses_the_rest():
     assert opfuse.optimize(affine_model(), target="CPU").report.fused
 
