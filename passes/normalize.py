@@ -5,6 +5,7 @@ Folding the constants changes the rounding. The chain's result y is then off by 
 chain is fused only if that term is provably tiny.
 """
 
+import itertools
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,6 +15,7 @@ from opfuse.core import dims, graphs, views
 from opfuse.core.builder import Builder
 from opfuse.core.facts import Array, dtype_of, facts_of, known_shape, shape_of
 from opfuse.core.inference import constant_of
+from opfuse.core.inference.shapes import COMPARISONS, RESHAPES
 from opfuse.core.patterns import Match, op
 from opfuse.core.rules import Declined, Replacement, decline_unless_float, other_reader, rule
 from opfuse.passes.support.windows import build_scale, is_scalar, window_of
@@ -22,6 +24,15 @@ MAX_ABSOLUTE_ERROR = 2.0**-18
 _EPSILON = 2.0**-23
 # Beyond this, a step could overflow or underflow where the folded form does not.
 _MAX_GAIN = 2.0**40
+
+# These turn an error in the last bit into a large one, at an integer or at zero.
+_ABRUPT = ("Floor", "Ceil", "Round", "Sign", "Mod", "Sqrt", "Log", "Reciprocal", "NonZero", *COMPARISONS)
+_PASSING_ON = (
+    *RESHAPES,
+    *("Transpose", "Slice", "Split", "Concat", "Gather", "Expand", "Cast", "Where"),
+    *("Add", "Sub", "Mul", "Div", "Neg", "Abs", "Relu", "Clip", "Min", "Max"),
+)
+_SEARCH_LIMIT = 64
 
 
 @dataclass(frozen=True)
@@ -111,6 +122,18 @@ def _rounding_objection(history: list[tuple[Array, Array]], rounded: list[Array]
     return None
 
 
+def _abrupt_reader(result: ir.Value) -> str | None:
+    reached = [result]
+    for value in itertools.islice(reached, _SEARCH_LIMIT):
+        for node in value.consumers():
+            dtype = dtype_of(node.outputs[0]) if graphs.is_op(node, "Cast") else None
+            if graphs.is_op(node, *_ABRUPT) or (dtype is not None and not dtype.is_floating_point()):
+                return node.op_type
+            if graphs.is_op(node, *_PASSING_ON):
+                reached.extend(each for each in node.outputs if each not in reached)
+    return None
+
+
 @rule("normalize", (op.Add() | op.Sub() | op.Mul() | op.Div()).where(_ends_a_chain), order=20)
 def fuse_chain(match: Match, b: Builder) -> Replacement | Declined:
     """(x - mean) / std and similar chains of constants become Scale, where rounding stays harmless."""
@@ -121,6 +144,8 @@ def fuse_chain(match: Match, b: Builder) -> Replacement | Declined:
         return Declined("the scale is a scalar", lookalike=True)
     if declined := decline_unless_float(x, "x"):
         return declined
+    if reader := _abrupt_reader(match.root.outputs[0]):
+        return Declined(f"the result reaches {reader}, where a change in its last bit could show")
     found = [constant_of(step.constant) for step in steps]
     constants = [array.astype(np.float64) for array in found if array is not None]
     if len(constants) < len(steps):

@@ -53,9 +53,22 @@ def _spec(fused: FusedNode, exact: Facts, low: Facts, high: Facts) -> TensorSpec
     )
 
 
+def _check_size(name: str, size: Size) -> None:
+    match size:
+        case int(low) | (int(low), -1) if low >= 1:
+            return
+        case (int(low), int(high)) if 1 <= low <= high:
+            return
+    raise OpfuseError(
+        f"the dimension '{name}' needs a size of 1 or more, or a range (low, high), not {size!r}"
+    )
+
+
 def node_specs(model: ir.Model, sizes: Mapping[str, Size]) -> list[NodeSpec]:
     """Derived dimensions such as batch*seq get their range by inferring the model at both ends of it."""
     interface.check_dimension_names(model, sizes)
+    for name, size in sizes.items():
+        _check_size(name, size)
     nodes = fused_nodes(model.graph)
     values = [value for fused in nodes for value in (*fused.inputs, *fused.node.outputs) if value is not None]
     fixed = {name: size for name, size in sizes.items() if isinstance(size, int)}

@@ -59,6 +59,8 @@ def optimize(
 
     if report is not None and report.suffix.lower() != ".json":
         raise OpfuseError(f"--report {report}: the name must end in .json")
+    if report is not None and report.resolve() in (model.resolve(), output.resolve()):
+        raise OpfuseError(f"--report {report} would overwrite the model; give it another name")
     if inputs is not None and no_verify:
         raise OpfuseError("--inputs is for verifying, so it cannot go with --no-verify")
     feed = None if inputs is None else arrays.read_npz(inputs)

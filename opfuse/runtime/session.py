@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import onnx
@@ -70,11 +70,15 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
         self,
         path_or_bytes: io.ModelSource,
         sess_options: Any = None,
-        backend: str = "native",
+        backend: str | Sequence[Any] | None = "native",
         providers: Sequence[Any] | None = None,
-        provider_options: Sequence[Mapping[str, Any]] | None = None,
+        provider_options: Sequence[Any] | None = None,
         **kwargs: Any,
     ) -> None:
+        if not isinstance(backend, str):  # ONNX Runtime's own third and fourth arguments
+            if backend is not None:
+                providers, provider_options = backend, providers or provider_options
+            backend = "native"
         self.backend = _usable(backend)
         self._source, self._options, self._keywords = (
             path_or_bytes,

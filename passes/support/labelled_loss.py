@@ -8,6 +8,7 @@ import onnx_ir as ir
 from opfuse.core import graphs, views
 from opfuse.core.builder import Builder
 from opfuse.core.facts import FLOAT32, INT64, LABEL_TYPES, dtype_name, dtype_of, facts_of, known_shape
+from opfuse.core.inference.call import Call
 from opfuse.core.rules import Declined, decline_unless_float
 from opfuse.custom_ops.cross_entropy_loss import CROSS_ENTROPY_LOSS
 from opfuse.custom_ops.online_max_sum import ONLINE_MAX_SUM
@@ -24,8 +25,11 @@ def decline_unless_labelled(node: ir.Node) -> Declined | None:
         return Declined("the rank of the labels is unknown", "declare it in the model's value_info")
     if labels.rank != len(known_shape(scores)) - 1 or labels.rank == 0:
         return Declined("the labels do not have one axis fewer than the scores")
-    if node.attributes.get_string("reduction", "mean") not in ("none", "sum", "mean"):
+    call = Call.of(node)
+    if call.attribute("reduction", "mean") not in ("none", "sum", "mean"):
         return Declined("the reduction is none of 'none', 'sum' and 'mean'")
+    if not isinstance(call.attribute("ignore_index", 0), int):
+        return Declined("ignore_index is not an integer")
     return None
 
 

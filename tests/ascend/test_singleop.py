@@ -70,6 +70,12 @@ def test_a_chip_gets_only_its_own_operators():
     assert "no Scale for bfloat16" in declined(brain, target="Ascend310P3")
 
 
+@pytest.mark.parametrize("size", [0, -5, (3, 2), "8"])
+def test_sizes_are_checked(tmp_path, size):
+    with pytest.raises(opfuse.OpfuseError, match="needs a size of 1 or more"):
+        export(affine_model(), tmp_path, N=size)
+
+
 def test_unknown_names_get_suggestions(tmp_path):
     with pytest.raises(opfuse.OpfuseError, match="did you mean Ascend910B"):
         export(affine_model(), tmp_path, "Ascend910B9")

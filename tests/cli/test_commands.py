@@ -75,6 +75,7 @@ def test_names_are_printed_as_text(cli):
         ("optimize model.onnx -o out --target gpu", "no target 'gpu'"),
         ("optimize model.onnx -o out --passes nope", "no pass 'nope'"),
         ("optimize model.onnx -o model.onnx/out", "cannot write model.onnx/out"),
+        ("optimize model.onnx -o r.json --report r.json", "would overwrite the model"),
         ("run model.onnx --inputs model.onnx -o out", "not an .npz"),
         ("run model.onnx --inputs in.npz -o out --backend gpu", "no back end 'gpu'"),
         ("atc model.onnx -o out --soc Ascend910B3 --dim N", "write NAME=N"),

@@ -133,6 +133,13 @@ def test_a_file_that_is_cut_short(tmp_path, keep):
         opfuse.optimize(path)
 
 
+def test_a_weight_that_is_cut_short():
+    original = wide_model()
+    original.graph.initializer[0].raw_data = bytes(4)
+    with pytest.raises(opfuse.OpfuseError, match="does not fit its shape"):
+        opfuse.optimize(original)
+
+
 def test_missing_external_data_is_named(tmp_path):
     source = save_external(tmp_path / "model.onnx")
     (tmp_path / "weights.bin").unlink()

@@ -105,6 +105,12 @@ def test_a_carried_value_that_grows_is_not_taken_for_its_first_shape():
     assert "could be broadcast" in declined(original)
 
 
+def test_a_pooling_window_that_starts_in_the_padding_does_not_count():
+    body = "y = MaxPool<kernel_shape = [2], strides = [2], pads = [1, 1], ceil_mode = 1>(x)"
+    [pooled] = run_stock(model(f"(float[1, 2, 5] x) => (float[] y) {{ {body} }}"), {"x": normal(1, 2, 5)})
+    assert shape_of_y(body, "float[1, 2, 5] x") == str(list(pooled.shape))
+
+
 def test_shapes_pass_through_local_functions():
     original = model(
         "(float[N, 4] x) => (float[4, N] y) { h = lib.Flip<order = [1, 0]>(x) p = Mul(h, s) y = Add(p, s) }",

@@ -47,6 +47,11 @@ def test_declines_what_could_change_a_result(original, reason):
     assert reason in declined(original)
 
 
+@pytest.mark.parametrize("reader", ["y = Sqrt(n)", "m = Mul(n, n) i = Cast<to = 6>(m) y = Cast<to = 1>(i)"])
+def test_declines_where_the_last_bit_could_show(reader):
+    assert "last bit" in declined(chain(f"c = Sub(x, mean) n = Div(c, std) {reader}"))
+
+
 def test_float16_constants_that_fold_exactly():
     original = chain(NORMALISE, np.float16, [0.5] * 3, [0.5] * 3)
     assert fuse(original, {"x": normal(9, 3, dtype=np.float16)}, tolerance=2e-3).report.fused

@@ -126,6 +126,10 @@ def test_without_kernels_the_portable_back_end_takes_over(monkeypatch):
         opfuse.library_path()
 
 
+def test_providers_in_onnx_runtimes_position():
+    assert opfuse.InferenceSession(FUSED, None, ["CPUExecutionProvider"]).backend == "native"
+
+
 def test_an_unknown_back_end():
     with pytest.raises(opfuse.OpfuseError, match="did you mean native"):
         opfuse.InferenceSession(FUSED, backend="nativ")

@@ -1,5 +1,6 @@
 """From a file, bytes or a ModelProto to a sorted onnx-ir model whose weights are still on disk."""
 
+import contextlib
 import math
 import mmap
 import os
@@ -42,6 +43,7 @@ def load(source: ModelSource) -> ir.Model:
     try:
         file = None if path is None else _open(path)
         proto, ranges = _parse(source, file)
+        _require_whole_weights(proto, ranges)
         data_files = _locate_external_data(proto, path.parent if path else Path(), ranges)
         model = _deserialize(proto, ranges)
     except OpfuseError as error:
@@ -83,6 +85,26 @@ def _parse(source: ModelSource, file: OpenFile | None) -> tuple[onnx.ModelProto,
     return proto, ranges
 
 
+def _byte_size(tensor: onnx.TensorProto) -> int:
+    return math.ceil(math.prod(tensor.dims) * ir.DataType(tensor.data_type).itemsize)
+
+
+def _require_whole_weights(proto: onnx.ModelProto, ranges: list[FileRange]) -> None:
+    for tensor in proto.graph.initializer:
+        entries = protos.external_entries(tensor)
+        if entries.get("location") == _DEFERRED:
+            length = ranges[int(entries["offset"])].length
+        elif tensor.HasField("raw_data") and not protos.is_external(tensor):
+            length = len(tensor.raw_data)
+        else:
+            continue
+        with contextlib.suppress(TypeError, ValueError):  # a dtype without a size is refused later
+            if length != _byte_size(tensor):
+                raise OpfuseError(
+                    f"the data of tensor '{tensor.name}' does not fit its shape; export it again"
+                )
+
+
 def _locate_external_data(proto: onnx.ModelProto, folder: Path, ranges: list[FileRange]) -> list[OpenFile]:
     files: dict[str, OpenFile] = {}
 
@@ -96,7 +118,7 @@ def _locate_external_data(proto: onnx.ModelProto, folder: Path, ranges: list[Fil
         try:
             if location not in files:
                 files[location] = _open(folder / location)
-            size = math.ceil(math.prod(tensor.dims) * ir.DataType(tensor.data_type).itemsize)
+            size = _byte_size(tensor)
             offset, length = int(entries.get("offset") or 0), int(entries.get("length") or 0) or size
         except (OpfuseError, TypeError, ValueError) as error:
             raise OpfuseError(f"{what}: {error}; keep the data file beside the model") from error
