@@ -12,6 +12,7 @@ import onnxruntime as ort
 
 import opfuse
 from opfuse.runtime import library
+from opfuse.runtime.memory import peak_bytes
 from opfuse.runtime.runner import interleaved_seconds
 
 
@@ -37,6 +38,11 @@ def race(original: Path, fused: Path, inputs: Mapping[str, Any], threads: int, s
         *(f"{time * 1e3:.3g}" if time < 1 else f"{time * 1e3:.0f}" for time in times.values()),
         f"{times['stock'] / times['opfuse']:.2f}x",
     ]
+
+
+def memory(original: Path, fused: Path, inputs: Mapping[str, Any], threads: int) -> str:
+    before, after = peak_bytes(original, inputs, threads, stock=True), peak_bytes(fused, inputs, threads)
+    return f"{before >> 20} → {after >> 20} ({after / before:.0%})"
 
 
 def print_row(cells: Sequence[object]) -> None:

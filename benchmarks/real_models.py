@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from harness import options, print_heading, print_row, race
+from harness import memory, options, print_heading, print_row, race
 from huggingface_hub import hf_hub_download
 
 import opfuse
@@ -51,7 +51,7 @@ CASES: dict[str, Callable[[Path], Case]] = {
     "piper ljspeech-medium, 100 phonemes": piper,
     **{
         f"{name.split('/')[-1]} with labels, {exporter}, 1024 tokens": partial(language_model, name, exporter)
-        for name in ["distilbert/distilgpt2"]
+        for name in ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M"]
         for exporter in causal_lm.EXPORTERS
     },
 }
@@ -67,7 +67,8 @@ def main() -> None:
     arguments.exports.mkdir(parents=True, exist_ok=True)
     cases = {name: build(arguments.exports) for name, build in CASES.items() if arguments.only in name}
     print_heading(
-        ["Model", "Fused", "ONNX Runtime, ms", "opfuse, ms", "Speed", "Loss - PyTorch's"], arguments.threads
+        ["Model", "Fused", "ONNX Runtime, ms", "opfuse, ms", "Speed", "Peak memory, MiB", "Loss - PyTorch's"],
+        arguments.threads,
     )
     for name, (original, inputs, expected_loss) in cases.items():
         with tempfile.TemporaryDirectory() as folder:
@@ -81,9 +82,8 @@ def main() -> None:
             if expected_loss is not None:
                 [loss] = opfuse.InferenceSession(fused, options(arguments.threads)).run(None, inputs)
                 error = f"{loss - expected_loss:.0e}"
-            print_row(
-                [name, sites, *race(original, fused, inputs, arguments.threads, arguments.seconds), error]
-            )
+            job = original, fused, inputs, arguments.threads
+            print_row([name, sites, *race(*job, arguments.seconds), memory(*job), error])
 
 
 if __name__ == "__main__":

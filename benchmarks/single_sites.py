@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnx_ir as ir
-from harness import print_heading, print_row, race
+from harness import memory, print_heading, print_row, race
 
 import opfuse
 from opfuse.core.facts import FLOAT16, FLOAT32, Array, dtype_name
@@ -32,6 +32,11 @@ def loss(rows: int, vocabulary: int, dtype: ir.DataType) -> Case:
     return sites.cross_entropy(vocabulary, dtype), inputs
 
 
+def head(rows: int, hidden: int, vocabulary: int, dtype: ir.DataType) -> Case:
+    inputs = {"hidden": normal((rows, hidden), dtype), "labels": random.integers(0, vocabulary, rows)}
+    return sites.head_and_loss(hidden, vocabulary, dtype), inputs
+
+
 def cases() -> Iterator[tuple[str, Callable[[], Case]]]:
     for shape, operand, dtype in (
         ((32, 64, 112, 112), (64, 1, 1), FLOAT32),
@@ -50,6 +55,15 @@ def cases() -> Iterator[tuple[str, Callable[[], Case]]]:
         (8, 10, FLOAT32),
     ):
         yield f"Loss {[rows, vocabulary]} {dtype_name(dtype)}", partial(loss, rows, vocabulary, dtype)
+    for sizes, dtype in (
+        ((1024, 768, 50257), FLOAT32),
+        ((1024, 768, 50257), FLOAT16),
+        ((16, 768, 50257), FLOAT32),
+        ((4, 768, 50257), FLOAT32),
+        ((1, 768, 50257), FLOAT32),
+        ((512, 4096, 32000), FLOAT32),
+    ):
+        yield f"Head and loss {' x '.join(map(str, sizes))} {dtype_name(dtype)}", partial(head, *sizes, dtype)
 
 
 def main() -> None:
@@ -58,15 +72,17 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=3, help="how long to time each case")
     parser.add_argument("--only", default="", help="only cases whose name contains this")
     arguments = parser.parse_args()
-    print_heading(["Case", "ONNX Runtime, ms", "opfuse, ms", "Speed"], arguments.threads)
+    print_heading(["Case", "ONNX Runtime, ms", "opfuse, ms", "Speed", "Peak memory, MiB"], arguments.threads)
     with tempfile.TemporaryDirectory() as folder:
         original, fused = Path(folder, "original.onnx"), Path(folder, "fused.onnx")
         for name, build in cases():
             if arguments.only in name:
                 model, inputs = build()
-                onnx.save(model, original)
+                original.with_suffix(".data").unlink(missing_ok=True)
+                onnx.save(model, original, save_as_external_data=True, location="original.data")
                 opfuse.optimize(original, verify=False).save(fused)
-                print_row([name, *race(original, fused, inputs, arguments.threads, arguments.seconds)])
+                job = original, fused, inputs, arguments.threads
+                print_row([name, *race(*job, arguments.seconds), memory(*job)])
 
 
 if __name__ == "__main__":

@@ -38,6 +38,13 @@ def infer(logits: Facts, target: Facts, *, vocab_start_index: int, vocab_end_ind
     return [(rows,)] * 3
 
 
+def locate(b: Builder, target: ir.Value, start: int, end: int) -> tuple[ir.Value, ir.Value]:
+    """Whether each target lies in the shard, and its int64 column there, or else 0."""
+    target, first = b.cast(target, INT64), b.constant(start)
+    owned = b.And(b.Not(b.Less(target, first)), b.Less(target, b.constant(end)))
+    return owned, b.Where(owned, b.Sub(target, first), b.constant(0))
+
+
 def body(
     b: Builder, logits: ir.Value, target: ir.Value, *, vocab_start_index: int, vocab_end_index: int
 ) -> list[ir.Value]:
@@ -51,10 +58,8 @@ def body(
 
     if vocab_end_index == WHOLE_VOCABULARY:
         return [maximum, total, pick(target)]
-    target, start = b.cast(target, INT64), b.constant(vocab_start_index)
-    owned = b.And(b.Not(b.Less(target, start)), b.Less(target, b.constant(vocab_end_index)))
-    predicted = pick(b.Where(owned, b.Sub(target, start), b.constant(0)))
-    return [maximum, total, b.Where(owned, predicted, b.like(0, predicted))]
+    owned, column = locate(b, target, vocab_start_index, vocab_end_index)
+    return [maximum, total, b.Where(owned, pick(column), b.like(0, total))]
 
 
 def compute(logits: Array, target: Array, *, vocab_start_index: int, vocab_end_index: int) -> list[Array]:

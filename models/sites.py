@@ -33,3 +33,38 @@ def cross_entropy(vocabulary: int, dtype: ir.DataType = FLOAT32) -> onnx.ModelPr
             loss = SoftmaxCrossEntropyLoss<ignore_index = -100>(wide, labels)
         }}"""
     )
+
+
+def head_and_loss(hidden: int, vocabulary: int, dtype: ir.DataType = FLOAT32) -> onnx.ModelProto:
+    """An LM head with the mean loss behind it."""
+    weight = np.random.default_rng(0).standard_normal((hidden, vocabulary), np.float32)
+    weight /= hidden**0.5
+    return from_text(
+        f"""({_tensor(dtype, ["rows", hidden])} hidden, int64[rows] labels) => (float loss) {{
+            logits = MatMul(hidden, weight)
+            wide = Cast<to = 1>(logits)
+            loss = SoftmaxCrossEntropyLoss<ignore_index = -100>(wide, labels)
+        }}""",
+        weight=weight.astype(dtype.numpy(), copy=False),
+    )
+
+
+def decomposed_loss(vocabulary: int, dtype: ir.DataType = FLOAT32, softmax: bool = False) -> onnx.ModelProto:
+    """Each row's loss, and optionally the softmax, spelled out as in a textbook."""
+    outputs = "float[rows] loss" + (f", float[rows, {vocabulary}] softmax" if softmax else "")
+    return from_text(
+        f"""({_tensor(dtype, ["rows", vocabulary])} logits, int64[rows] labels) => ({outputs}) {{
+            wide = Cast<to = 1>(logits)
+            highest = ReduceMax(wide, last)
+            shifted = Sub(wide, highest)
+            powers = Exp(shifted)
+            total = ReduceSum(powers, last)
+            column = Unsqueeze(labels, last)
+            predicted = GatherElements<axis = 1>(shifted, column)
+            logarithm = Log(total)
+            difference = Sub(logarithm, predicted)
+            loss = Squeeze(difference, last)
+            {"softmax = Div(powers, total)" if softmax else ""}
+        }}""",
+        last=np.array([-1], np.int64),
+    )

@@ -8,11 +8,12 @@ import numpy.typing as npt
 
 from opfuse.core.facts import Array
 from opfuse.custom_ops.cross_entropy_loss import CROSS_ENTROPY_LOSS
+from opfuse.custom_ops.linear_online_max_sum import LINEAR_ONLINE_MAX_SUM
 from opfuse.custom_ops.online_max_sum import ONLINE_MAX_SUM, WHOLE_VOCABULARY
 from opfuse.custom_ops.scale import SCALE
 from opfuse.errors import OpfuseError
 
-__all__ = ["fused_cross_entropy_loss_with_max_sum", "online_max_sum", "scale"]
+__all__ = ["fused_cross_entropy_loss_with_max_sum", "fused_linear_online_max_sum", "online_max_sum", "scale"]
 
 
 def _array(data: npt.ArrayLike | None, plain_dtype: npt.DTypeLike | None = np.float32) -> Array | None:
@@ -64,3 +65,25 @@ def online_max_sum(
         vocab_end_index=vocab_end_index,
     )
     return maximum, total, predicted
+
+
+def fused_linear_online_max_sum(
+    input: npt.ArrayLike,
+    weight: npt.ArrayLike,
+    target: npt.ArrayLike,
+    vocab_start_index: int,
+    vocab_end_index: int,
+    vocab_parallel_logits_out_flag: bool = False,
+    bias: npt.ArrayLike | None = None,
+) -> tuple[Array, Array, Array, Array, Array, Array | None]:
+    """The statistics of `input @ weight.T + bias`, target_mask, masked_target, and the logits if asked for."""
+    maximum, total, predicted, mask, local, *logits = LINEAR_ONLINE_MAX_SUM(
+        _array(input),
+        _array(weight),
+        _array(target, None),
+        _array(bias),
+        vocab_start_index=vocab_start_index,
+        vocab_end_index=vocab_end_index,
+        vocab_parallel_logits_out_flag=vocab_parallel_logits_out_flag,
+    )
+    return maximum, total, predicted, mask, local, logits[0] if logits else None

@@ -8,6 +8,8 @@ from opfuse.ascend.chips import CHIPS, Chip, find_chip
 from opfuse.core import bodies
 from opfuse.core.operator import FusedNode
 from opfuse.core.rules import Declined
+from opfuse.custom_ops.cross_entropy_loss import CROSS_ENTROPY_LOSS
+from opfuse.custom_ops.online_max_sum import ONLINE_MAX_SUM
 from opfuse.errors import OpfuseError, did_you_mean
 from opfuse.runtime import policy
 
@@ -22,8 +24,11 @@ class Target:
         if self.name == "cpu":
             reason = policy.reason_to_expand(fused)
             return Declined(reason, "use the target generic, or a chip's") if reason else None
-        # An operator that no chip has is a step on the way to one, and `lower` expands it.
-        reason = self.chip.objection(fused) if self.chip and fused.operator.chips else None
+        if self.chip is None:
+            return None
+        # OnlineMaxSum is a step on the way to the loss or the head, and `lower` expands what is left of it.
+        is_step = fused.operator is ONLINE_MAX_SUM
+        reason = self.chip.lacks(CROSS_ENTROPY_LOSS) if is_step else self.chip.objection(fused)
         return Declined(reason) if reason else None
 
     def lower(self, model: ir.Model) -> int:

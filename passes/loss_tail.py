@@ -15,6 +15,7 @@ from opfuse.core.facts import FLOAT32, dtype_of, known_shape, shape_of
 from opfuse.core.patterns import Match, Var, op, through
 from opfuse.core.rules import Declined, Replacement, decline_unless_float, rule
 from opfuse.custom_ops.cross_entropy_loss import CROSS_ENTROPY_LOSS
+from opfuse.passes.support.rows import Rows, as_vector
 
 LOG_SUM = through(views.reshaped, op.Log(Var("sum"))).named("log")
 predicted = Var("predicted")
@@ -33,11 +34,8 @@ _SEARCH_LIMIT = 256
 
 
 def _is_per_row(column: ir.Value, logits: ir.Value) -> bool:
-    """Whether the value holds one number per row of the logits, and broadcasts along the row."""
-    shape, full = shape_of(column), shape_of(logits)
-    if shape is None or not full:
-        return False
-    return (1,) * (len(full) - len(shape)) + shape == (*full[:-1], 1)
+    rows = Rows.of(logits, -1)
+    return rows is not None and rows.has_column(column)
 
 
 def _softmaxes(total: ir.Value) -> Iterator[Match]:
@@ -72,10 +70,7 @@ def _summed_exponentials(total: ir.Value) -> Match | None:
 
 
 def _as_rows(b: Builder, value: ir.Value) -> ir.Value:
-    vector = next(
-        (each for each in views.trail(value, views.reshaped) if len(shape_of(each) or ()) == 1), value
-    )
-    return b.cast(b.as_vector(vector), FLOAT32)
+    return b.cast(as_vector(b, value), FLOAT32)
 
 
 @rule("loss-tail", PATTERN, order=60)

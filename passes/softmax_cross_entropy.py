@@ -4,7 +4,8 @@ from opfuse.core import graphs
 from opfuse.core.builder import Builder
 from opfuse.core.patterns import Match, Var, op
 from opfuse.core.rules import Declined, Replacement, rule
-from opfuse.passes.support.labelled_loss import class_rows, decline_unless_labelled, labelled_loss, row_losses
+from opfuse.passes.support.labelled_loss import decline_unless_labelled, labelled_loss, row_losses
+from opfuse.passes.support.rows import Rows
 
 
 @rule("softmax-cross-entropy", op.SoftmaxCrossEntropyLoss(Var("scores"), Var("labels")), order=40)
@@ -15,5 +16,5 @@ def fuse_loss_node(match: Match, b: Builder) -> Replacement | Declined:
         return Declined("the log-probabilities are needed in full anyway", "drop the log_prob output")
     if declined := decline_unless_labelled(match.root):
         return declined
-    logits = class_rows(b, match["scores"], axis=1)
+    logits = Rows(match["scores"], axis=1).as_matrix(b)
     return {loss: labelled_loss(b, match.root, lambda labels: row_losses(b, logits, labels))}

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from opfuse.core.facts import dtype_name
-from opfuse.core.operator import Family, FusedNode
+from opfuse.core.operator import Family, FusedNode, IllegalOperandsError, Operator
 
 
 @dataclass(frozen=True)
@@ -15,14 +15,27 @@ class Chip:
     # The size of each core's unified buffer.
     ub_bytes: int
 
+    def lacks(self, operator: Operator) -> str | None:
+        if self.family in operator.chips:
+            return None
+        return f"{self.name} ({self.family}) has no {operator.name} operator"
+
     def objection(self, fused: FusedNode) -> str | None:
         """Why the chip cannot run this node, if it cannot."""
         operator = fused.operator
-        if self.family not in operator.chips:
-            return f"{self.name} ({self.family}) has no {operator.name} operator"
+        if reason := self.lacks(operator):
+            return reason
         for variable, dtype in operator.bind_types(fused.input_facts).items():
             if dtype not in operator.chips[self.family].get(variable, operator.types[variable]):
                 return f"{self.name} has no {operator.name} for {dtype_name(dtype)}"
+        for slot, value in zip(operator.inputs, fused.inputs, strict=True):
+            if slot.cpu_only and value is not None:
+                return f"{operator.name} takes no {slot.name} on {self.name}"
+        try:
+            if operator.chip_limits:
+                operator.chip_limits(*fused.input_facts, **fused.attributes)
+        except IllegalOperandsError as error:
+            return f"on {self.name}, {error}"
         return None
 
 

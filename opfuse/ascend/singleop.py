@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from opfuse.ascend.tensors import NodeSpec, TensorSpec
 from opfuse.core.facts import FLOAT32
-from opfuse.core.operator import Operand
+from opfuse.core.operator import FusedNode, Operand
 
 Entry = dict[str, Any]
 
@@ -30,9 +30,10 @@ def _tensor(slot: Operand, spec: TensorSpec) -> dict[str, Any]:
     }
 
 
-def _unused_output(slot: Operand) -> TensorSpec:
+def _unused_output(slot: Operand, fused: FusedNode) -> TensorSpec:
     """An output cannot be left out, so it becomes an empty tensor."""
-    return TensorSpec(FLOAT32 if isinstance(slot.dtype, str) else slot.dtype, (0,))
+    types = fused.operator.bind_types(fused.input_facts)
+    return TensorSpec(types.get(slot.dtype, FLOAT32) if isinstance(slot.dtype, str) else slot.dtype, (0,))
 
 
 def entry_for(spec: NodeSpec, name: str) -> Entry:
@@ -43,9 +44,10 @@ def entry_for(spec: NodeSpec, name: str) -> Entry:
         "input_desc": [
             dict(_ABSENT_INPUT) if tensor is None else _tensor(slot, tensor)
             for slot, tensor in zip(operator.inputs, spec.inputs, strict=True)
+            if not slot.cpu_only
         ],
         "output_desc": [
-            _tensor(slot, tensor or _unused_output(slot))
+            _tensor(slot, tensor or _unused_output(slot, spec.fused))
             for slot, tensor in zip(operator.outputs, spec.outputs, strict=True)
         ],
         "attr": [

@@ -191,10 +191,14 @@ def _divide_exactly(a: Dim, b: Dim) -> Dim | None:
     return _from_terms(quotient)
 
 
+def _at_most(a: Dim, b: Dim) -> bool:
+    return is_nonnegative(b - a) or all(is_nonnegative(b - each) for each in _operands("max", a))
+
+
 def minimum(a: Dim, b: Dim) -> Dim:
-    if is_nonnegative(b - a):
+    if _at_most(a, b):
         return a
-    if is_nonnegative(a - b):
+    if _at_most(b, a):
         return b
     return _symmetric(
         "min", _operands("min", a) | _operands("min", b), is_nonnegative(a) and is_nonnegative(b)

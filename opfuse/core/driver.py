@@ -28,6 +28,7 @@ class Driver:
         self._gate = gate
         self._names = Names(model)
         self._declined: dict[ir.Node, tuple[Rule, Declined]] = {}
+        self._reshapes: dict[ir.Node, None] = {}
         self.fusions: list[Fusion] = []
 
     @property
@@ -52,6 +53,11 @@ class Driver:
                     if root.graph is graph and (include_dead or any(map(graphs.is_used, root.outputs))):
                         self._try(rule, root, editor)
                 editor.finish()
+        for graph in {node.graph: None for node in self._reshapes if node.graph is not None}:
+            editor = Editor(graph, self._names)
+            for node in [each for each in graph if each in self._reshapes]:
+                if node.graph is not None:
+                    editor.skip_round_trip(node)
 
     def _try(self, rule: Rule, root: ir.Node, editor: Editor) -> None:
         site = graphs.label(root)
@@ -66,6 +72,7 @@ class Driver:
                 outcome = self._objection(builder) or editor.apply(root, answer, builder)
             if isinstance(outcome, Edit):
                 self._model.ir_version = max(self._model.ir_version, _IR_WITH_FREE_INITIALIZERS)
+                self._reshapes.update((node, None) for node in outcome.added if graphs.is_op(node, "Reshape"))
                 self.fusions.append(_record(rule, site, outcome))
                 return
             builder.discard()

@@ -1,13 +1,14 @@
 """The one place where a rewrite changes a graph."""
 
+import graphlib
 import itertools
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from opfuse.core import graphs
+from opfuse.core import graphs, views
 from opfuse.core.builder import Builder
-from opfuse.core.facts import facts_of, set_facts
+from opfuse.core.facts import facts_of, set_facts, shape_of
 from opfuse.core.inference.declarations import declare
 from opfuse.core.names import Names
 from opfuse.core.operator import DOMAIN
@@ -56,19 +57,34 @@ class Editor:
         sources = {source for value in read if (source := value.producer()) in self._position}
         anchor = max(self._position[node] for node in (root, *sources))
         displaced = self._readers_up_to(anchor, replacement)
-        if not sources.isdisjoint(displaced) or any(value in replacement for value in read):
+        order = _order_after(
+            replacement, [*builder.nodes, *sorted(displaced, key=self._position.__getitem__)]
+        )
+        if order is None:
             return Declined(
                 "one of the fused node's inputs depends on its own result, so it would feed itself"
             )
 
         self._edits += 1
-        for index, node in enumerate([*builder.nodes, *sorted(displaced, key=self._position.__getitem__)]):
+        for index, node in enumerate(order):
             self._position[node] = (*anchor, -self._edits, index)
         base = next(iter(replacement)).name or root.op_type
         for old, new in replacement.items():
             self._substitute(old, new)
         self._adopt(builder, base)
-        return Edit(builder.nodes, self._remove_dead(list(replacement)))
+        removed = self._remove_dead([*replacement, *replacement.values()])
+        return Edit(
+            [node for node in builder.nodes if node.graph is not None],
+            [node for node in removed if node not in builder.nodes],
+        )
+
+    def skip_round_trip(self, reshape: ir.Node) -> None:
+        """Bypass a Reshape that only undoes earlier ones, as where two rewrites meet."""
+        result = reshape.outputs[0]
+        earlier = [each for each in views.trail(result, views.reshaped) if shape_of(each) == shape_of(result)]
+        if len(earlier) > 1 and shape_of(result) is not None and not result.is_graph_output():
+            result.replace_all_uses_with(earlier[-1])
+            self._remove_dead([result])
 
     def finish(self) -> None:
         if self._edits:
@@ -111,7 +127,7 @@ class Editor:
                 value.name = self._names.fresh(value.name or f"{base}/constant")
                 self._graph.register_initializer(value)
         for node in builder.nodes:
-            node.name = self._names.fresh(f"{base}/{node.op_type}")
+            node.name = self._names.fresh(f"{base}/{node.name or node.op_type}")
             for index, value in enumerate(node.outputs):
                 value.name = value.name or self._names.fresh(f"{node.name}_output_{index}")
                 if node.domain == DOMAIN:
@@ -137,6 +153,19 @@ class Editor:
                 graph.remove(node)
                 removed.append(node)
         return removed
+
+
+def _order_after(replacement: Replacement, nodes: list[ir.Node]) -> list[ir.Node] | None:
+    """The nodes in an order that can run once the replacement is made, or None if there is none."""
+    among = set(nodes)
+    sorter: graphlib.TopologicalSorter[ir.Node] = graphlib.TopologicalSorter()
+    for node in nodes:
+        sources = (replacement.get(value, value).producer() for value in graphs.values_read(node))
+        sorter.add(node, *(source for source in sources if source is not None and source in among))
+    try:
+        return list(sorter.static_order())
+    except graphlib.CycleError:
+        return None
 
 
 def _is_pure(node: ir.Node) -> bool:

@@ -44,6 +44,8 @@ class Operand:
     # A fixed dtype, or the name of one of the operator's type variables.
     dtype: ir.DataType | str
     optional: bool = False
+    # An addition to Ascend's operator. Such operands come last.
+    cpu_only: bool = False
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,8 @@ class Attribute:
     name: str
     # Its Python type is the attribute's type on Ascend. ONNX stores a bool as an int.
     default: bool | int | float
+    # The default then only gives the type.
+    required: bool = False
 
 
 @dataclass(frozen=True)
@@ -80,10 +84,14 @@ class Operator:
     min_opset: int = 7
     # Whether Huawei documents compiling it with `atc --singleop`, and not just calling it through aclnn.
     has_graph_prototype: bool = False
+    # Like `infer`, for the further limits that the chips have. It returns nothing.
+    chip_limits: Callable[..., None] | None = None
 
     def complete(self, attributes: Mapping[str, Any]) -> dict[str, Any]:
         """Every attribute, with defaults filled in."""
         values = {attribute.name: attribute.default for attribute in self.attributes}
+        for attribute in self.attributes:
+            require(attribute.name in attributes or not attribute.required, f"{attribute.name} is required")
         for name, value in attributes.items():
             require(name in values, f"there is no attribute '{name}'; there are {', '.join(values)}")
             kind = type(values[name])

@@ -1,6 +1,6 @@
 """A rule looks at a match and answers with a replacement or a reason. It never edits the graph."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -69,13 +69,27 @@ def other_reader(value: ir.Value, inside: Iterable[ir.Node]) -> str | None:
     return None
 
 
-def measure_instead(b: Builder, value: ir.Value, shape: Callable[[], ir.Value]) -> dict[ir.Value, ir.Value]:
-    """Replacements for the Shape nodes that read a value which is to go. `shape` builds its shape."""
-    replacement = {}
-    for reader in value.consumers():
-        if graphs.is_op(reader, "Shape") and reader.graph is value.graph:
-            axes = range(facts_of(value).rank or 0)
-            wanted = axes[reader.attributes.get_int("start") : reader.attributes.get_int("end")]
-            whole = shape()
-            replacement[reader.outputs[0]] = whole if wanted == axes else b.Gather(whole, b.constant(wanted))
-    return replacement
+def surviving_reader(values: Sequence[ir.Value], replacement: Replacement) -> str | None:
+    """What would still need one of these values after the replacement, in words."""
+    gone: set[ir.Node] = set()
+
+    def is_needed(value: ir.Value) -> bool:
+        return value not in replacement and (
+            value.is_graph_output() or not gone.issuperset(value.consumers())
+        )
+
+    pending = list(replacement)
+    while pending:
+        node = pending.pop().producer()
+        if node is not None and node not in gone and not any(map(is_needed, node.outputs)):
+            gone.add(node)
+            pending.extend(graphs.values_read(node))
+
+    for value in filter(is_needed, values):
+        if value.is_graph_output():
+            return "a graph output"
+        # A reader that is itself one of the values has a reader of its own to name.
+        for reader in value.consumers():
+            if reader not in gone and not any(output in values for output in reader.outputs):
+                return f"read by {reader.op_type}"
+    return None

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 import onnx_ir as ir
 
-from opfuse.core import graphs, views
+from opfuse.core import graphs
 from opfuse.core.builder import Builder
 from opfuse.core.facts import FLOAT32, INT64, LABEL_TYPES, dtype_name, dtype_of, facts_of, known_shape
 from opfuse.core.inference.call import Call
@@ -31,20 +31,6 @@ def decline_unless_labelled(node: ir.Node) -> Declined | None:
     if not isinstance(call.attribute("ignore_index", 0), int):
         return Declined("ignore_index is not an integer")
     return None
-
-
-def class_rows(b: Builder, scores: ir.Value, axis: int) -> ir.Value:
-    """The scores as [rows, classes], in their narrowest exact dtype."""
-    scores = views.origin(scores, views.widened)
-    rank = len(known_shape(scores))
-    order = [*(each for each in range(rank) if each != axis), axis]
-    if transpose := graphs.producer(scores, "Transpose"):
-        # [batch, time, classes] is usually transposed just to suit the loss, so undo that for free.
-        earlier = list(transpose.attributes.get_ints("perm") or reversed(range(rank)))
-        combined = [earlier[each] for each in order]
-        if combined == sorted(combined) or order != sorted(order):
-            scores, order = views.origin(graphs.operand(transpose, 0), views.widened), combined
-    return b.as_matrix(scores if order == sorted(order) else b.Transpose(scores, perm=order))
 
 
 def row_losses(b: Builder, logits: ir.Value, labels: ir.Value) -> ir.Value:

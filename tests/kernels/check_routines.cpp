@@ -102,6 +102,31 @@ void check_softmax(DType dtype, int64_t count) {
   }
 }
 
+void check_head(DType dtype, int64_t tokens, int64_t depth, int64_t classes, bool biased) {
+  Buffer input(dtype, tokens * depth), weight(dtype, classes * depth), bias(dtype, classes);
+  std::vector<float> packed(simd::packed_size(tokens, depth)), logits(simd::kTileClasses * simd::kTileTokens);
+  std::vector<float> maxima(simd::kTileTokens, -INFINITY), sums(simd::kTileTokens);
+  const simd::Tile tile{logits.data(), classes, tokens};
+  simd::routines_for(dtype).pack(input.data(), tokens, depth, packed.data());
+  simd::routines_for(dtype).project(tile, packed.data(), depth, weight.data(), biased ? bias.data() : nullptr);
+  for (int twice = 0; twice < 2; ++twice) simd::best().fold(tile, maxima.data(), sums.data());
+  for (int64_t t = 0; t < tokens; ++t) {
+    double max = -INFINITY, sum = 0;
+    for (int64_t c = 0; c < classes; ++c) {
+      double exact = biased ? bias[c] : 0, size = std::abs(exact);
+      for (int64_t k = 0; k < depth; ++k) {
+        const double term = input[t * depth + k] * weight[c * depth + k];
+        exact += term;
+        size += std::abs(term);
+      }
+      expect(std::abs(logits[c * simd::kTileTokens + t] - exact) <= 1e-6 * size, "project", dtype, tokens);
+      max = std::max<double>(max, logits[c * simd::kTileTokens + t]);
+    }
+    for (int64_t c = 0; c < classes; ++c) sum += 2 * std::exp(logits[c * simd::kTileTokens + t] - max);
+    expect(maxima[t] == max && std::abs(sums[t] / sum - 1) < 1e-6, "fold", dtype, tokens);
+  }
+}
+
 }  // namespace
 
 int main() {
@@ -115,6 +140,10 @@ int main() {
     }
     for (int64_t count = 1; count < 70; ++count) check_softmax(dtype, count);
     for (int64_t count : {1023, 1024, 1025, 5003}) check_softmax(dtype, count);
+    for (int64_t tokens : {1, 2, 3, 4, 9, 17, 33}) {
+      for (int64_t depth : {0, 1, 21, 512, 1031}) check_head(dtype, tokens, depth, 13, tokens % 2);
+    }
+    check_head(dtype, simd::kTileTokens, 5, simd::kTileClasses, true);
   }
   std::printf("%s\n", simd::best().name);
 }

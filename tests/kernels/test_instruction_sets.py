@@ -43,6 +43,14 @@ def test_avx2(tmp_path):
     assert check(tmp_path, "c++", [*SANITIZERS, "-mavx2", "-mfma", "-mf16c"]) == "avx2"
 
 
+@pytest.mark.skipif("avx2" not in CPU, reason="needs AVX2")
+def test_avx512(tmp_path):
+    real = ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
+    emulated = ["-mavx2", "-Wno-psabi", "-include", HERE / "avx512_on_avx2.h"]
+    flags = real if "avx512vl" in CPU else emulated
+    assert check(tmp_path, "c++", [*SANITIZERS, *flags, "-mfma", "-mf16c", "-DOPFUSE_AVX512"]) == "avx512"
+
+
 def test_neon(tmp_path):
     assert check(tmp_path, "aarch64-linux-gnu-g++", ["-static"], ["qemu-aarch64"]) == "neon"
 

@@ -26,15 +26,33 @@ struct MaxSum {
   float sum;
 };
 
+// An LM head is computed in tiles of logits[class][token], which stay in the L2 cache.
+constexpr int64_t kTileTokens = 96;
+constexpr int64_t kTileClasses = 96;
+
+struct Tile {
+  float* logits;  // kTileClasses rows of kTileTokens, aligned to a cache line
+  int64_t classes, tokens;
+};
+
 struct TypedRoutines {
   void (*widen)(const void* source, float* target, int64_t count);
+  void (*narrow)(const float* source, void* target, int64_t count);
   void (*scale)(const ScaleJob& job, int64_t begin, int64_t end);
   MaxSum (*max_sum)(const void* logits, int64_t count);
   void (*softmax)(const void* logits, float* out, int64_t count, MaxSum row, bool bypass_cache);
+  // Lays out one tile's tokens for `project`, in at most packed_size(tokens, depth) floats.
+  void (*pack)(const void* input, int64_t tokens, int64_t depth, float* packed);
+  // logits = weight * input + bias. `weight` and `bias`, which may be null, start at the tile's first class.
+  void (*project)(const Tile& tile, const float* packed, int64_t depth, const void* weight, const void* bias);
 };
+
+constexpr int64_t packed_size(int64_t tokens, int64_t depth) { return (tokens + 31) / 32 * 32 * depth; }
 
 struct Routines {
   const char* name;
+  // Adds a tile to its tokens' running maxima and sums, both kTileTokens long. The maxima skip NaN.
+  void (*fold)(const Tile& tile, float* max, float* sum);
   TypedRoutines float32, float16, bfloat16;
 };
 

@@ -18,17 +18,20 @@
 namespace opfuse::simd {
 namespace {
 
-#if defined(__AVX2__)
-constexpr int kLanes = 8;
+#if defined(OPFUSE_AVX512)
+constexpr int kLanes = 16, kRegisters = 32;
+constexpr char kName[] = "avx512";
+#elif defined(__AVX2__)
+constexpr int kLanes = 8, kRegisters = 16;
 constexpr char kName[] = "avx2";
 #elif defined(__SSE2__)
-constexpr int kLanes = 4;
+constexpr int kLanes = 4, kRegisters = 16;
 constexpr char kName[] = "sse2";
 #elif defined(__aarch64__)
-constexpr int kLanes = 4;
+constexpr int kLanes = 4, kRegisters = 32;
 constexpr char kName[] = "neon";
 #else
-constexpr int kLanes = 4;
+constexpr int kLanes = 4, kRegisters = 16;
 constexpr char kName[] = "generic";
 #endif
 
@@ -64,7 +67,9 @@ OPFUSE_INLINE Vec splat(float value) { return value - Vec{}; }
 
 // Both return b when either is NaN.
 OPFUSE_INLINE Vec max(Vec a, Vec b) {
-#if defined(__AVX2__)
+#if defined(OPFUSE_AVX512)
+  return _mm512_max_ps(a, b);
+#elif defined(__AVX2__)
   return _mm256_max_ps(a, b);
 #elif defined(__SSE2__)
   return _mm_max_ps(a, b);
@@ -77,7 +82,9 @@ OPFUSE_INLINE Vec min(Vec a, Vec b) { return a < b ? a : b; }
 
 // The build turns contraction off, so this is the only place where a product is not rounded.
 OPFUSE_INLINE Vec fma(Vec a, Vec b, Vec c) {
-#if defined(__AVX2__)
+#if defined(OPFUSE_AVX512)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(__AVX2__)
   return _mm256_fmadd_ps(a, b, c);
 #elif defined(__aarch64__)
   return vfmaq_f32(c, a, b);
@@ -86,29 +93,36 @@ OPFUSE_INLINE Vec fma(Vec a, Vec b, Vec c) {
 #endif
 }
 
-template <class Combine>
+OPFUSE_INLINE Ints lane_numbers() {
+  constexpr int32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return read<Ints>(kNumbers);
+}
+
+template <int kDistance = kLanes / 2, class Combine>
 OPFUSE_INLINE float reduce(Vec v, Combine combine) {
-#if defined(__AVX2__)
-  v = combine(v, Vec{v[4], v[5], v[6], v[7], v[0], v[1], v[2], v[3]});
-  v = combine(v, Vec{v[2], v[3], v[0], v[1], v[6], v[7], v[4], v[5]});
-  return combine(v, Vec{v[1], v[0], v[3], v[2], v[5], v[4], v[7], v[6]})[0];
+#if defined(__clang__)
+  Vec other;
+  for (int lane = 0; lane < kLanes; ++lane) other[lane] = v[lane ^ kDistance];
 #else
-  v = combine(v, Vec{v[2], v[3], v[0], v[1]});
-  return combine(v, Vec{v[1], v[0], v[3], v[2]})[0];
+  const Vec other = __builtin_shuffle(v, lane_numbers() ^ kDistance);
 #endif
+  if constexpr (kDistance == 1) {
+    return combine(v, other)[0];
+  } else {
+    return reduce<kDistance / 2>(combine(v, other), combine);
+  }
 }
 
 OPFUSE_INLINE float sum_of_lanes(Vec v) { return reduce(v, [](Vec a, Vec b) { return a + b; }); }
 OPFUSE_INLINE float max_of_lanes(Vec v) { return reduce(v, [](Vec a, Vec b) { return max(a, b); }); }
 
 // All ones in the first `count` lanes.
-OPFUSE_INLINE Ints first_lanes(int64_t count) {
-  constexpr int32_t kIndices[] = {0, 1, 2, 3, 4, 5, 6, 7};
-  return read<Ints>(kIndices) < static_cast<int32_t>(count);
-}
+OPFUSE_INLINE Ints first_lanes(int64_t count) { return lane_numbers() < static_cast<int32_t>(count); }
 
 OPFUSE_INLINE Bits extend(const void* source) {
-#if defined(__AVX2__)
+#if defined(OPFUSE_AVX512)
+  return bit_cast<Bits>(_mm512_cvtepu16_epi32(read<__m256i>(source)));
+#elif defined(__AVX2__)
   return bit_cast<Bits>(_mm256_cvtepu16_epi32(read<__m128i>(source)));
 #else
   return __builtin_convertvector(read<Shorts>(source), Bits);
@@ -119,7 +133,9 @@ OPFUSE_INLINE Vec load(const float* source) { return read<Vec>(source); }
 OPFUSE_INLINE Vec load(const BFloat* source) { return bit_cast<Vec>(extend(source) << 16); }
 
 OPFUSE_INLINE Vec load(const Half* source) {
-#if defined(__AVX2__)
+#if defined(OPFUSE_AVX512)
+  return _mm512_cvtph_ps(read<__m256i>(source));
+#elif defined(__AVX2__)
   return _mm256_cvtph_ps(read<__m128i>(source));
 #elif defined(__aarch64__)
   return vcvt_f32_f16(read<float16x4_t>(source));
@@ -143,7 +159,9 @@ OPFUSE_INLINE Shorts narrow(Vec v, const BFloat*) {
 }
 
 OPFUSE_INLINE Shorts narrow(Vec v, const Half*) {
-#if defined(__AVX2__)
+#if defined(OPFUSE_AVX512)
+  return bit_cast<Shorts>(_mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(__AVX2__)
   return bit_cast<Shorts>(_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
 #elif defined(__aarch64__)
   return bit_cast<Shorts>(vcvt_f16_f32(v));
@@ -168,7 +186,9 @@ OPFUSE_INLINE void store(T* target, Vec v, int64_t count = kLanes) {
 // Loads fewer than kLanes values without reading past them. The other lanes are zero.
 template <class T>
 OPFUSE_INLINE Vec load_first(const T* source, int64_t count) {
-#if defined(__AVX2__)
+#if defined(OPFUSE_AVX512)
+  if constexpr (sizeof(T) == 4) return _mm512_maskz_loadu_ps((1u << count) - 1, source);
+#elif defined(__AVX2__)
   if constexpr (sizeof(T) == 4) return _mm256_maskload_ps(source, bit_cast<__m256i>(first_lanes(count)));
 #endif
   T padded[kLanes] = {};
@@ -190,7 +210,14 @@ OPFUSE_INLINE float load_one(const T* source) {
 // kLanes elements, and finish_streaming() must follow before another thread reads it.
 template <class T>
 OPFUSE_INLINE void stream(T* target, Vec v) {
-#if defined(__AVX2__)
+#if defined(OPFUSE_AVX512)
+  if constexpr (sizeof(T) == 4) {
+    _mm512_stream_ps(target, v);
+  } else {
+    _mm256_stream_si256(reinterpret_cast<__m256i*>(target), bit_cast<__m256i>(narrow(v, target)));
+  }
+  return;
+#elif defined(__AVX2__)
   if constexpr (sizeof(T) == 4) {
     _mm256_stream_ps(target, v);
   } else {

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import itertools
 import os
 import threading
@@ -9,8 +10,9 @@ import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
@@ -18,6 +20,8 @@ from opfuse.core.facts import Array
 from opfuse.errors import OpfuseError
 
 CHUNK_BYTES = 8 << 20
+# Transposing this many rows at a time stays in the cache.
+_BAND = 32
 _serials = itertools.count()
 
 
@@ -53,22 +57,59 @@ class OpenFile:
         return data
 
 
-class Blob(Protocol):
-    @property
-    def length(self) -> int: ...
+class Blob(abc.ABC):
+    """Bytes that are fetched or worked out piece by piece."""
 
-    def chunks(self) -> Iterator[bytes]: ...
+    length: int
+
+    @abc.abstractmethod
+    def read(self, offset: int, length: int) -> bytes: ...
+
+    def chunks(self) -> Iterator[bytes]:
+        for start in range(0, self.length, CHUNK_BYTES):
+            yield self.read(start, min(CHUNK_BYTES, self.length - start))
 
 
 @dataclass(frozen=True)
-class FileRange:
+class FileRange(Blob):
     file: OpenFile
     offset: int
     length: int
 
-    def chunks(self) -> Iterator[bytes]:
-        for start in range(0, self.length, CHUNK_BYTES):
-            yield self.file.read(self.offset + start, min(CHUNK_BYTES, self.length - start))
+    def read(self, offset: int, length: int) -> bytes:
+        return self.file.read(self.offset + offset, length)
+
+
+class InMemory(Blob):
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+        self.length = len(data)
+
+    def read(self, offset: int, length: int) -> bytes:
+        return self._data[offset : offset + length]
+
+
+class Transposed(Blob):
+    """A row-major matrix of `rows` by `columns`, read column by column."""
+
+    def __init__(self, source: Blob, rows: int, columns: int) -> None:
+        self._source, self._rows, self._columns = source, rows, columns
+        self.length = source.length
+
+    def read(self, offset: int, length: int) -> bytes:
+        if not length:
+            return b""
+        item = self.length // (self._rows * self._columns)
+        line = self._rows * item
+        first, count = offset // line, (offset + length - 1) // line + 1 - offset // line
+        block = np.empty((count, self._rows), f"u{item}")
+        for start in range(0, self._rows, _BAND):
+            band = range(start, min(start + _BAND, self._rows))
+            data = b"".join(
+                self._source.read((row * self._columns + first) * item, count * item) for row in band
+            )
+            block[:, band.start : band.stop] = np.frombuffer(data, block.dtype).reshape(len(band), count).T
+        return block.reshape(-1).view(np.uint8)[offset - first * line :][:length].tobytes()
 
 
 class DeferredTensor(ir.ExternalTensor):
@@ -89,3 +130,7 @@ class DeferredTensor(ir.ExternalTensor):
     def numpy(self) -> Array:
         proto = onnx.TensorProto(data_type=self.dtype, dims=self.shape.numpy(), raw_data=self.tobytes())
         return onnx.numpy_helper.to_array(proto)
+
+
+def blob_of(tensor: ir.TensorProtocol) -> Blob:
+    return tensor.blob if isinstance(tensor, DeferredTensor) else InMemory(tensor.tobytes())

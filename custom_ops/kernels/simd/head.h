@@ -1,0 +1,182 @@
+// The LM head's matrix product, with tokens on the lanes. Weights are then read in place, a row at a time,
+// and the statistics need no step across lanes.
+#pragma once
+
+#include "simd/exp.h"
+#include "simd/routines.h"
+
+namespace opfuse::simd {
+namespace {
+
+// The block of logits that the registers hold: kRows classes by one panel of tokens.
+constexpr int kRows = kRegisters >= 32 ? 12 : 6;
+constexpr int kPanel = 2 * kLanes;
+// How much of the hidden size is taken at once. The padding keeps rows out of each other's cache sets.
+constexpr int64_t kDepth = 1024;
+constexpr int64_t kRowStride = kDepth + 16;
+// So few tokens would leave most lanes idle, so they get dot products.
+constexpr int64_t kFewTokens = 3;
+constexpr int64_t kLine = 64;
+
+static_assert(kTileClasses % kRows == 0 && kTileTokens % kPanel == 0 && packed_size(1, 1) % kPanel == 0);
+
+template <class T>
+OPFUSE_INLINE void widen_row(const T* source, float* target, int64_t count) {
+  if (count) transform(target, count, false, [=](auto lanes) { return lanes(source); });
+}
+
+template <class T>
+void pack(const void* data, int64_t tokens, int64_t depth, float* packed) {
+  const T* input = static_cast<const T*>(data);
+  if (tokens <= kFewTokens) return widen_row(input, packed, tokens * depth);
+  for (int64_t first = 0; first < tokens; first += kPanel, packed += kPanel * depth) {
+    for (int64_t begin = 0; begin < depth; begin += 64) {
+      const int64_t count = smaller(64, depth - begin);
+      for (int64_t lane = 0; lane < kPanel; ++lane) {
+        float row[64] = {};
+        if (first + lane < tokens) widen_row(input + (first + lane) * depth + begin, row, count);
+        for (int64_t k = 0; k < count; ++k) packed[(begin + k) * kPanel + lane] = row[k];
+      }
+    }
+  }
+}
+
+// Weights that are needed soon. They arrive while the present ones keep the core busy.
+struct Upcoming {
+  uintptr_t first_row, row_stride, element_size;
+  int64_t rows;
+
+  OPFUSE_INLINE void prefetch(int64_t k) const {
+    for (int64_t r = 0; r < rows; ++r) {
+      __builtin_prefetch(reinterpret_cast<const void*>(first_row + r * row_stride + k * element_size));
+    }
+  }
+};
+
+// out[r][lane] (+)= the sum over k of rows[r][k] * panel[k][lane]. Inlining it makes GCC spill a sum.
+template <int kVectors>
+__attribute__((noinline)) void multiply(const float* rows, int64_t stride, const float* panel, int64_t depth,
+                                        float* out, bool add, const Upcoming& upcoming) {
+  Vec sums[kRows][kVectors] = {};
+  for (int64_t k = 0; k < depth;) {
+    upcoming.prefetch(k);
+#pragma GCC unroll 1
+    for (const int64_t end = smaller(k + kLine / 4, depth); k < end; ++k) {
+      Vec tokens[kVectors];
+      for (int v = 0; v < kVectors; ++v) tokens[v] = load(panel + k * kPanel + v * kLanes);
+#pragma GCC unroll 12
+      for (int r = 0; r < kRows; ++r) {
+        const Vec weight = splat(rows[r * stride + k]);
+        for (int v = 0; v < kVectors; ++v) sums[r][v] = fma(weight, tokens[v], sums[r][v]);
+      }
+    }
+  }
+#pragma GCC unroll 12
+  for (int r = 0; r < kRows; ++r) {
+    for (int v = 0; v < kVectors; ++v) {
+      float* target = out + r * kTileTokens + v * kLanes;
+      store(target, add ? load(target) + sums[r][v] : sums[r][v]);
+    }
+  }
+}
+
+template <class T>
+void project_panels(const Tile& tile, const float* packed, int64_t depth, const T* weight) {
+  alignas(kLine) float copy[kRows * kRowStride];
+  const int64_t panels = (tile.tokens + kPanel - 1) / kPanel, rows_per_panel = (kRows + panels - 1) / panels;
+  // Rows that lie a multiple of 2 KiB apart would push each other out of L1.
+  const bool in_place = sizeof(T) == 4 && (depth % 512 || panels == 1);
+  for (int64_t begin = 0; begin < depth; begin += kDepth) {
+    const int64_t count = smaller(kDepth, depth - begin);
+    for (int64_t first = 0; first < tile.classes; first += kRows) {
+      const float* rows = reinterpret_cast<const float*>(weight + first * depth + begin);
+      int64_t stride = depth;
+      if (!in_place || first + kRows > tile.classes) {
+        rows = copy, stride = kRowStride;
+        for (int r = 0; r < kRows; ++r) {
+          widen_row(weight + smaller(first + r, tile.classes - 1) * depth + begin, copy + r * stride, count);
+        }
+      }
+      // After the last rows come the first ones again, further along, or else the next tile's.
+      const int64_t next = first + kRows < tile.classes ? (first + kRows) * depth + begin
+                           : begin + count < depth      ? begin + count
+                                                        : tile.classes * depth;
+      for (int64_t token = 0, row = 0; token < tile.tokens; token += kPanel, row += rows_per_panel) {
+        const Upcoming upcoming{reinterpret_cast<uintptr_t>(weight) + (next + row * depth) * sizeof(T),
+                                depth * sizeof(T), sizeof(T), smaller(rows_per_panel, kRows - row)};
+        const auto routine = tile.tokens - token > kLanes ? multiply<2> : multiply<1>;
+        routine(rows, stride, packed + token * depth + begin * kPanel, count,
+                tile.logits + first * kTileTokens + token, begin, upcoming);
+      }
+    }
+  }
+}
+
+template <int kTokens, class T>
+void project_dots(const Tile& tile, const float* input, int64_t depth, const T* weight) {
+  constexpr int kAtOnce = 4;
+  for (int64_t first = 0; first < tile.classes; first += kAtOnce) {
+    const T* rows[kAtOnce];
+    for (int r = 0; r < kAtOnce; ++r) rows[r] = weight + smaller(first + r, tile.classes - 1) * depth;
+    Vec sums[kAtOnce][kTokens] = {};
+    const auto step = [&](auto lanes) __attribute__((always_inline)) {
+      for (int r = 0; r < kAtOnce; ++r) {
+        const Vec row = lanes(rows[r]);
+        for (int t = 0; t < kTokens; ++t) sums[r][t] = fma(row, lanes(input + t * depth), sums[r][t]);
+      }
+    };
+    int64_t k = 0;
+    for (; k + kLanes <= depth; k += kLanes) step([k](auto* source) { return load(source + k); });
+    if (k < depth) step([&](auto* source) { return load_first(source + k, depth - k); });
+    for (int r = 0; r < kAtOnce; ++r) {
+      Vec logits = {};
+      for (int t = 0; t < kTokens; ++t) logits[t] = sum_of_lanes(sums[r][t]);
+      store(tile.logits + (first + r) * kTileTokens, logits);
+    }
+  }
+}
+
+template <class T>
+void project(const Tile& tile, const float* packed, int64_t depth, const void* weights, const void* biases) {
+  const T *weight = static_cast<const T*>(weights), *bias = static_cast<const T*>(biases);
+  switch (tile.tokens) {
+    case 1: project_dots<1>(tile, packed, depth, weight); break;
+    case 2: project_dots<2>(tile, packed, depth, weight); break;
+    case kFewTokens: project_dots<kFewTokens>(tile, packed, depth, weight); break;
+    default: project_panels(tile, packed, depth, weight);
+  }
+  if (!bias && depth) return;
+  for (int64_t c = 0; c < tile.classes; ++c) {
+    const Vec shift = splat(bias ? load_one(bias + c) : 0.0f);
+    for (int64_t token = 0; token < tile.tokens; token += kLanes) {
+      float* logits = tile.logits + c * kTileTokens + token;
+      store(logits, depth ? load(logits) + shift : shift);
+    }
+  }
+}
+
+void fold(const Tile& tile, float* maxima, float* sums) {
+  for (int64_t token = 0; token < tile.tokens; token += kLanes) {
+    const auto at = [&](int64_t c) { return load(tile.logits + c * kTileTokens + token); };
+    // Four chains, so that no step waits for the one before it.
+    const auto over_classes = [&](Vec (&chains)[4], auto combine) {
+      int64_t c = 0;
+      for (; c + 4 <= tile.classes; c += 4) {
+        for (int i = 0; i < 4; ++i) chains[i] = combine(chains[i], at(c + i));
+      }
+      for (; c < tile.classes; ++c) chains[0] = combine(chains[0], at(c));
+    };
+    const Vec before = load(maxima + token);
+    Vec best[4] = {before, before, before, before}, totals[4] = {};
+    over_classes(best, [](Vec so_far, Vec logit) { return max(logit, so_far); });
+    const Vec highest = max(max(best[0], best[1]), max(best[2], best[3]));
+    // Shifting by -inf would turn a leading run of -inf into NaN.
+    const Vec shift = max(highest, splat(-__FLT_MAX__));
+    over_classes(totals, [shift](Vec total, Vec logit) { return add_exp(total, logit - shift); });
+    store(maxima + token, highest);
+    store(sums + token, fma(load(sums + token), exp(before - shift), (totals[0] + totals[1]) + (totals[2] + totals[3])));
+  }
+}
+
+}  // namespace
+}  // namespace opfuse::simd

@@ -1,0 +1,41 @@
+"""The peak memory of a process that loads a model and runs it."""
+
+import os
+import pickle
+import subprocess
+import sys
+from collections.abc import Mapping
+
+from opfuse.core.facts import Array
+from opfuse.runtime.runner import RunError
+
+# It imports only what a user's program would, so that the baseline does not pay for opfuse.
+_PROGRAM = """
+import importlib, pickle, resource, sys
+import onnxruntime
+
+path, package, threads, inputs = pickle.load(sys.stdin.buffer)
+options = onnxruntime.SessionOptions()
+options.intra_op_num_threads, options.log_severity_level = threads, 4
+session = importlib.import_module(package).InferenceSession(path, options, providers=["CPUExecutionProvider"])
+for _ in range(2):  # the second run is the first to use a planned block of memory
+    session.run(None, inputs)
+if sys.platform == "linux":  # getrusage would include the parent's peak
+    print(1024 * int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]))
+else:
+    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+"""
+
+
+def peak_bytes(
+    model: os.PathLike[str], inputs: Mapping[str, Array], threads: int = 0, stock: bool = False
+) -> int:
+    """The peak resident size of a fresh process, on opfuse's session or on a `stock` one."""
+    job = os.fspath(model), "onnxruntime" if stock else "opfuse", threads, dict(inputs)
+    done = subprocess.run(
+        [sys.executable, "-P", "-c", _PROGRAM], input=pickle.dumps(job), capture_output=True
+    )
+    if done.returncode:
+        last_words = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        raise RunError(f"{model}: the process that measures memory failed: {last_words or done.returncode}")
+    return int(done.stdout.split()[-1])

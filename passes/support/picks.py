@@ -1,0 +1,149 @@
+"""The ways to take one class from each row: "the target's logit"."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from opfuse.core import dims, graphs, views
+from opfuse.core.builder import Builder
+from opfuse.core.dims import Shape
+from opfuse.core.facts import INT64, LABEL_TYPES, dtype_of, facts_of, known_shape, shape_of
+from opfuse.core.inference import constant_of
+from opfuse.core.rules import Declined
+from opfuse.core.sizes import Ruler
+from opfuse.passes.support.rows import Rows, as_vector
+
+GATHERS = ("GatherElements", "GatherND", "Gather")
+
+
+@dataclass(frozen=True)
+class Pick:
+    """`result` is `rows[labels]`. A negative label counts from the end, and one out of range is an error."""
+
+    result: ir.Value
+    rows: Rows
+    labels: ir.Value
+    # TorchScript indexes all the rows at once, so that a label out of range strays into another row.
+    flat_index: ir.Value | None = None
+    # Why it cannot be fused, though it is a pick.
+    objection: Declined | None = None
+
+    def label_vector(self, b: Builder) -> ir.Value:
+        return as_vector(b, self.labels)
+
+    def stray(self, b: Builder, logits: ir.Value) -> tuple[ir.Value, ir.Value, ir.Value]:
+        """What the flat index reaches in a matrix of logits: the logit, its row and its column."""
+        assert self.flat_index is not None
+        index = b.cast(as_vector(b, self.flat_index), INT64)
+        classes = Ruler(b, logits).sizes(known_shape(logits)[1:])
+        column = b.Mod(index, classes)
+        return b.Gather(b.as_vector(logits), index), b.Div(b.Sub(index, column), classes), column
+
+
+def _counts(value: ir.Value, grid: Shape, axis: int, step: dims.Dim = 1) -> bool:
+    """Whether the value holds each row's position along one axis of the grid of rows, times `step`."""
+    sizes = dims.as_ints(grid)
+    if sizes is not None and isinstance(step, int) and (array := constant_of(value)) is not None:
+        return np.array_equal(array.ravel(), np.indices(sizes)[axis].ravel() * step)
+    source = views.origin(value, views.carried)
+    if product := graphs.producer(source, "Mul"):
+        factors = graphs.operand(product, 0), graphs.operand(product, 1)
+        return any(
+            _holds(factor, step) and _counts(other, grid, axis) for other, factor in (factors, factors[::-1])
+        )
+    if expand := graphs.producer(source, "Expand"):
+        spread = shape_of(graphs.operand(expand, 0)) or ()
+        along_axis = tuple(dim if index == axis else 1 for index, dim in enumerate(grid))
+        if shape_of(source) != grid or (1,) * (len(grid) - len(spread)) + spread != along_axis:
+            return False
+        return _counts(graphs.operand(expand, 0), grid[axis : axis + 1], 0, step)
+    numbers = graphs.producer(source, "Range")
+    return (
+        numbers is not None
+        and shape_of(source) == (dims.product(grid),) == (grid[axis],)
+        and _holds(graphs.operand(numbers, 0), 0)
+        and _holds(graphs.operand(numbers, 2), step)
+    )
+
+
+def _holds(value: ir.Value, number: dims.Dim) -> bool:
+    elements = facts_of(value).elements
+    return elements is not None and elements.size == 1 and elements.item() == number
+
+
+def _along_axis(node: ir.Node, data: ir.Value, index: ir.Value) -> Pick | None:
+    rows = Rows.of(data, node.attributes.get_int("axis", 0))
+    shape = shape_of(index)
+    if rows is None or shape is None or len(shape) != len(rows.shape) or shape[rows.axis] != 1:
+        return None
+    # GatherElements also takes fewer labels than there are rows.
+    unproven = Declined(
+        "the labels and the logits are not proven to have the same rows",
+        "give the logits and the labels the same dimension names when exporting",
+    )
+    return Pick(node.outputs[0], rows, index, objection=None if rows.has_column(index) else unproven)
+
+
+def _by_coordinates(node: ir.Node, data: ir.Value, index: ir.Value) -> Pick | None:
+    rows, shape = Rows.of(data, -1), shape_of(index)
+    if rows is None or not shape:
+        return None
+    grid, batch_dims = rows.shape[:-1], node.attributes.get_int("batch_dims", 0)
+    if batch_dims == len(grid):
+        fits = shape[: len(grid)] == grid and dims.product(shape[len(grid) :]) == 1
+        return Pick(node.outputs[0], rows, index) if fits else None
+    joined = graphs.producer(views.origin(index, views.widened), "Concat")
+    if joined is None or batch_dims or len(joined.inputs) != len(rows.shape):
+        return None
+    *positions, labels = (graphs.operand(joined, each) for each in range(len(rows.shape)))
+    # Concat itself insists that the labels have as many rows as the positions.
+    fits = joined.attributes.get_int("axis") in (-1, len(shape) - 1) and all(
+        shape_of(each) == (*grid, 1) and _counts(each, grid, axis) for axis, each in enumerate(positions)
+    )
+    return Pick(node.outputs[0], rows, labels) if fits and (shape_of(labels) or ())[-1:] == (1,) else None
+
+
+def _by_flat_index(node: ir.Node, data: ir.Value, index: ir.Value) -> Pick | None:
+    flat, total = shape_of(data), graphs.producer(views.origin(index, views.carried), "Add")
+    if not flat or dims.product(flat[1:]) != 1 or node.attributes.get_int("axis") or total is None:
+        return None
+    terms = graphs.operand(total, 0), graphs.operand(total, 1)
+    for earlier in views.trail(data, views.reshaped):
+        rows = Rows.of(earlier, -1)
+        for labels, offsets in (terms, terms[::-1]) if rows else ():
+            is_per_row = rows and shape_of(labels) == shape_of(offsets) == (rows.count,)
+            if rows and is_per_row and _counts(offsets, (rows.count,), 0, rows.classes):
+                return Pick(node.outputs[0], rows, labels, flat_index=index)
+    return None
+
+
+def _by_one_hot(node: ir.Node) -> Pick | None:
+    summed = Rows.reduced_by(node)
+    product = summed and graphs.producer(summed.value, "Mul")
+    if not summed or not product:
+        return None
+    factors = graphs.operand(product, 0), graphs.operand(product, 1)
+    for mask, data in factors, factors[::-1]:
+        one_hot = graphs.producer(views.origin(mask, views.carried), "OneHot")
+        if one_hot and (rows := summed.operand(data)):
+            objection = Declined(
+                "a one-hot product makes NaN of any -inf in the row, which a fused loss would not",
+                "take the target with a gather",
+            )
+            return Pick(node.outputs[0], rows, graphs.operand(one_hot, 0), objection=objection)
+    return None
+
+
+def pick_of(node: ir.Node | None) -> Pick | None:
+    if node is not None and graphs.is_op(node, "ReduceSum"):
+        return _by_one_hot(node)
+    if node is None or not graphs.is_op(node, *GATHERS):
+        return None
+    recognise = dict(zip(GATHERS, (_along_axis, _by_coordinates, _by_flat_index), strict=True))[node.op_type]
+    pick = recognise(node, graphs.operand(node, 0), graphs.operand(node, 1))
+    return (
+        pick if pick and dtype_of(pick.labels) in LABEL_TYPES and shape_of(pick.result) is not None else None
+    )
