@@ -140,7 +140,7 @@ int main() {
     }
     for (int64_t count = 1; count < 70; ++count) check_softmax(dtype, count);
     for (int64_t count : {1023, 1024, 1025, 5003}) check_softmax(dtype, count);
-    for (int64_t tokens : {1, 2, 3, 4, 9, 17, 33}) {
+    for (int64_t tokens : {1, 2, 3, 4, 5, 9, 17, 33}) {
       for (int64_t depth : {0, 1, 21, 512, 1031}) check_head(dtype, tokens, depth, 13, tokens % 2);
     }
     check_head(dtype, simd::kTileTokens, 5, simd::kTileClasses, true);

@@ -12,10 +12,10 @@ namespace {
 constexpr int kRows = kRegisters >= 32 ? 12 : 6;
 constexpr int kPanel = 2 * kLanes;
 // How much of the hidden size is taken at once. The padding keeps rows out of each other's cache sets.
-constexpr int64_t kDepth = 1024;
+constexpr int64_t kDepth = 768;
 constexpr int64_t kRowStride = kDepth + 16;
 // So few tokens would leave most lanes idle, so they get dot products.
-constexpr int64_t kFewTokens = 3;
+constexpr int64_t kFewTokens = 4;
 constexpr int64_t kLine = 64;
 
 static_assert(kTileClasses % kRows == 0 && kTileTokens % kPanel == 0 && packed_size(1, 1) % kPanel == 0);
@@ -114,7 +114,7 @@ void project_panels(const Tile& tile, const float* packed, int64_t depth, const 
 
 template <int kTokens, class T>
 void project_dots(const Tile& tile, const float* input, int64_t depth, const T* weight) {
-  constexpr int kAtOnce = 4;
+  constexpr int kAtOnce = kTokens < 4 ? 4 : 3;
   for (int64_t first = 0; first < tile.classes; first += kAtOnce) {
     const T* rows[kAtOnce];
     for (int r = 0; r < kAtOnce; ++r) rows[r] = weight + smaller(first + r, tile.classes - 1) * depth;
@@ -142,6 +142,7 @@ void project(const Tile& tile, const float* packed, int64_t depth, const void* w
   switch (tile.tokens) {
     case 1: project_dots<1>(tile, packed, depth, weight); break;
     case 2: project_dots<2>(tile, packed, depth, weight); break;
+    case 3: project_dots<3>(tile, packed, depth, weight); break;
     case kFewTokens: project_dots<kFewTokens>(tile, packed, depth, weight); break;
     default: project_panels(tile, packed, depth, weight);
   }

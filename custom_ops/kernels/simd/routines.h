@@ -27,8 +27,8 @@ struct MaxSum {
 };
 
 // An LM head is computed in tiles of logits[class][token], which stay in the L2 cache.
-constexpr int64_t kTileTokens = 96;
-constexpr int64_t kTileClasses = 96;
+constexpr int64_t kTileTokens = 64;
+constexpr int64_t kTileClasses = 384;
 
 struct Tile {
   float* logits;  // kTileClasses rows of kTileTokens, aligned to a cache line
