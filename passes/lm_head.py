@@ -11,7 +11,7 @@ from opfuse.core import graphs, views, weights
 from opfuse.core.builder import Builder
 from opfuse.core.facts import FLOAT32, dtype_of, facts_of, known_shape, shape_of
 from opfuse.core.inference import stored_tensor
-from opfuse.core.inference.call import GIVE_UP, Call
+from opfuse.core.inference.call import Call
 from opfuse.core.operator import DOMAIN, FusedNode
 from opfuse.core.patterns import Match, Op, Var
 from opfuse.core.rules import Declined, Replacement, other_reader, rule, surviving_reader
@@ -20,7 +20,8 @@ from opfuse.custom_ops.linear_online_max_sum import LINEAR_ONLINE_MAX_SUM
 from opfuse.custom_ops.online_max_sum import ONLINE_MAX_SUM, WHOLE_VOCABULARY
 from opfuse.passes.support.rows import Rows
 
-_BETWEEN = ("Add", "Sub", "Mul", "Div", "Slice", "Gather", "Transpose", "Cast", "Tanh", "Clip", "Where")
+_SELECTIONS = ("Slice", "Split", "Gather", "GatherND")
+_BETWEEN = (*_SELECTIONS, "Add", "Sub", "Mul", "Div", "Transpose", "Cast", "Tanh", "Clip", "Where")
 _MAX_STEPS = 8
 # Beyond this, a factor could overflow or underflow in its new place.
 _MAX_FACTOR = 2.0**20
@@ -49,7 +50,7 @@ def _trace(logits: ir.Value) -> _Path | None:
             return None
         if node.op_type == "Transpose" and shape_of(graphs.operand(node, 0)) is not None:
             rows = Rows(graphs.operand(node, 0), views.permutation(node)[last.axis])
-        elif node.op_type in ("Slice", "Gather"):
+        elif node.op_type in _SELECTIONS:
             rows = Rows.of(graphs.operand(node, 0), last.axis - len(last.shape))
         else:
             full = [found for each in node.inputs if each and (found := last.operand(each))]
@@ -57,22 +58,6 @@ def _trace(logits: ir.Value) -> _Path | None:
         if rows is not None:
             steps.append((node, rows))
     return None
-
-
-def _chooses_rows(node: ir.Node, rows: Rows) -> bool:
-    """Whether the node only drops, repeats or reorders whole rows, which lie along the last axis."""
-    last, call = len(rows.shape) - 1, Call.of(node)
-    try:
-        match node.op_type:
-            case "Slice":
-                return rows.axis == last and all(axis != last for axis, *_ in call.slices())
-            case "Gather":
-                return rows.axis == last != call.axis(0, last + 1)
-            case "Transpose":
-                return rows.axis == last == views.permutation(node)[last]
-    except GIVE_UP:
-        pass
-    return False
 
 
 class _Head:
@@ -112,11 +97,9 @@ class _Head:
         if node.op_type == "Mul" or (node.op_type == "Div" and node.inputs[0] is rows.value):
             return bool(others) and self.scale(node.op_type, views.scalar(others[0]))
         ruler, shape = Ruler(self._b, self.hidden), (*rows.shape[:-1], known_shape(self.hidden)[-1])
-        if not _chooses_rows(node, rows) or not ruler.knows(shape):
+        if not rows.chosen_by(node) or not ruler.knows(shape):
             return False
-        attributes = {name: attribute.value for name, attribute in node.attributes.items()}
-        operands = [ruler.reshape(self.hidden, shape), *node.inputs[1:]]
-        self.hidden = self._b.node("", node.op_type, operands, attributes).outputs[0]
+        self.hidden = self._b.replay(node, ruler.reshape(self.hidden, shape))
         return True
 
 

@@ -83,6 +83,8 @@ def fuse_likelihood(match: Match, b: Builder) -> Replacement | Declined:
     if any(_flattens(value.producer(), b.opset) for value in formula.wide):
         return Declined("this opset's LogSoftmax spans several axes", "export with opset 13 or newer")
 
+    if formula.unsliced and (selection := source.value.producer()):
+        source = Rows(b.replay(selection, formula.unsliced.value), source.axis)
     logits = source.as_matrix(b)
     ruler = Ruler(b, *(views.trail(pick.labels, views.reshaped) if pick else ()), source.value)
     if pick is None:

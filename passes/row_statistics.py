@@ -60,7 +60,8 @@ def _shard(match: Match) -> _Shard | None:
     shifted = exponent and exponent.origin()
     sub = shifted and graphs.producer(shifted.value, "Sub")
     logits = shifted and sub and shifted.operand(graphs.operand(sub, 0))
-    if not (exponentials and shifted and sub and logits and shifted.has_column(graphs.operand(sub, 1))):
+    shift = shifted and sub and shifted.column(graphs.operand(sub, 1))
+    if not (exponentials and shifted and logits and shift):
         return None
     aliases = shifted.aliases()
     picks = [pick for node in _readers(aliases) if (pick := pick_of(node)) and pick.rows in aliases]
@@ -71,9 +72,7 @@ def _shard(match: Match) -> _Shard | None:
     ]
     # A sum with neither is some other softmax's, such as attention's.
     is_loss = picks or _feeds_a_loss(match.root.outputs[0])
-    return (
-        _Shard(logits.origin(), graphs.operand(sub, 1), picks, list(dict.fromkeys(wide))) if is_loss else None
-    )
+    return _Shard(logits.origin(), shift, picks, list(dict.fromkeys(wide))) if is_loss else None
 
 
 def _maxima(logits: Rows, graph: ir.Graph | None) -> list[ir.Value]:

@@ -8,7 +8,7 @@ import numpy.typing as npt
 import onnx_ir as ir
 
 from opfuse.core import dims, graphs
-from opfuse.core.facts import INT64, Facts, dtype_of, facts_of, known_shape, set_facts, shape_of
+from opfuse.core.facts import BOOL, INT64, Facts, dtype_of, facts_of, known_shape, set_facts, shape_of
 from opfuse.core.inference import infer_new_node
 from opfuse.core.operator import DOMAIN, Operator
 
@@ -52,6 +52,11 @@ class Builder:
         count = len(operator.check([None if v is None else facts_of(v) for v in inputs], complete))
         stored = {name: int(value) if isinstance(value, bool) else value for name, value in complete.items()}
         return self.node(DOMAIN, operator.name, inputs, stored, count).outputs
+
+    def replay(self, node: ir.Node, x: ir.Value) -> ir.Value:
+        """What a standard node would give with x as its first input."""
+        attributes = {name: attribute.value for name, attribute in node.attributes.items()}
+        return self.node("", node.op_type, [x, *node.inputs[1:]], attributes).outputs[0]
 
     def discard(self) -> None:
         """Let go of the graph's values, leaving no trace of what was built."""
@@ -113,9 +118,9 @@ class Builder:
         if self.opset >= 14:
             result = self.Reshape(x, target, allowzero=1)
         else:
-            if self.opset >= 12 and not all(dims.is_nonnegative(dim - 1) for dim in shape[1:]):
+            if self.opset >= 8 and not all(dims.is_nonnegative(dim - 1) for dim in shape[1:]):
                 # Here a 0 copies the input's size, so give the input its zeros in the same places.
-                x = self.Expand(self.as_vector(x), self.Min(target, self.constant(1)))
+                x = self.Expand(self.as_vector(x), self.cast(self.cast(target, BOOL), INT64))
             result = self.Reshape(x, target)
         set_facts(result, Facts(dtype_of(x), shape))
         return result

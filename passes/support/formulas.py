@@ -52,6 +52,8 @@ class Formula:
     wide: tuple[ir.Value, ...] = ()
     # The per-row values that were computed straight from full-size ones.
     reductions: tuple[tuple[ir.Value, Terms], ...] = ()
+    # If the source is a choice of rows that was made after the log-softmax: the logits to make it from.
+    unsliced: Rows | None = None
 
     def plus(self, other: Formula | None, factor: int) -> Formula | None:
         if other is None or other.source != self.source or (self.pick and other.pick):
@@ -80,7 +82,20 @@ def _shifted_logits(rows: Rows, depth: int) -> Formula:
     return formula if formula.terms.logits == 1 and not formula.pick else Formula(rows.origin())
 
 
+def _sliced(rows: Rows, node: ir.Node, depth: int) -> Formula | None:
+    whole = Rows.of(graphs.operand(node, 0), -1)
+    if whole is None or rows.axis != len(rows.shape) - 1 or not whole.chosen_by(node) or depth > _MAX_DEPTH:
+        return None
+    inner = wide_formula(whole, depth + 1)
+    if inner.terms != LOG_PROBABILITIES or inner.unsliced:
+        return None
+    logits = [each for each in inner.source.aliases() if (each.shape, each.axis) == (whole.shape, whole.axis)]
+    return Formula(rows, inner.terms, wide=inner.wide, unsliced=logits[0]) if logits else None
+
+
 def _computed(rows: Rows, depth: int) -> Formula | None:
+    if selection := graphs.producer(rows.value, "Slice", "Gather"):
+        return _sliced(rows, selection, depth)
     node = graphs.producer(rows.value, "LogSoftmax", "Neg", "Add", "Sub")
     if node is None or depth > _MAX_DEPTH:
         return None
@@ -94,11 +109,11 @@ def _computed(rows: Rows, depth: int) -> Formula | None:
         # Negated logits are just other logits.
         return inner.negated() if inner and inner.wide else None
     operands = [graphs.operand(node, index) for index in range(2)]
-    for column, other in operands[::-1], operands:
-        full = rows.operand(other)
-        if full and rows.has_column(column) and (shift := row_formula(column, depth + 1)) and not shift.pick:
+    for one, other in operands[::-1], operands:
+        full, column = rows.operand(other), rows.column(one)
+        if full and column and (shift := row_formula(column, depth + 1)) and not shift.pick:
             parts = shift, wide_formula(full, depth + 1)
-            return _sum(node, *(parts if column is operands[0] else parts[::-1]))
+            return _sum(node, *(parts if one is operands[0] else parts[::-1]))
     return None
 
 
@@ -128,10 +143,16 @@ def _log_of_sum(log: ir.Node, depth: int) -> Formula | None:
 
 def _leading_rows(part: Rows) -> tuple[Rows, dims.Dim, dims.Dim] | None:
     """If these rows are a run along another tensor's first axis: that tensor, and where the run starts and ends."""
-    node = graphs.producer(part.value, "Slice", "Gather")
+    node = graphs.producer(part.value, "Slice", "Split", "Gather")
     whole = node and Rows.of(graphs.operand(node, 0), part.axis - len(part.shape))
     if not node or not whole or whole.axis == 0:
         return None
+    if node.op_type == "Split":
+        earlier = [shape_of(each) for each in node.outputs[: part.value.index()]]
+        if node.attributes.get_int("axis") or not all(earlier):
+            return None
+        offset = sum(shape[0] for shape in earlier if shape)
+        return whole, offset, offset + part.shape[0]
     if node.op_type == "Gather":
         index = None if node.attributes.get_int("axis", 0) else views.scalar(node.inputs[1])
         return None if index is None else (whole, int(index), int(index) + 1)
@@ -148,7 +169,7 @@ def _joined(concat: ir.Node, depth: int) -> Formula | None:
     reached: dims.Dim = 0
     for value in concat.inputs if concat.attributes.get_int("axis") == 0 else ():
         part = value and row_formula(value, depth + 1)
-        run = part and not part.pick and _leading_rows(part.source)
+        run = part and not part.pick and not part.unsliced and _leading_rows(part.source)
         if not part or not run or run[1] != reached:
             return None
         whole = whole or Formula(run[0], part.terms)

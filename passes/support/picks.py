@@ -106,17 +106,37 @@ def _by_coordinates(node: ir.Node, data: ir.Value, index: ir.Value) -> Pick | No
     return Pick(node.outputs[0], rows, labels) if fits and (shape_of(labels) or ())[-1:] == (1,) else None
 
 
+def _addends(value: ir.Value, limit: int) -> list[ir.Value]:
+    """The value as a sum of `limit` terms at most, nested on either side."""
+    total = graphs.producer(value, "Add") if limit > 1 else None
+    if total is None:
+        return [value]
+    left = _addends(graphs.operand(total, 0), limit - 1)
+    return left + _addends(graphs.operand(total, 1), limit - len(left))
+
+
+def _labels_among(terms: list[ir.Value], rows: Rows) -> ir.Value | None:
+    """The one term that is left when each axis of rows has found its offsets."""
+    grid, rest = rows.shape[:-1], list(terms)
+    for axis, size in enumerate(grid):
+        along_axis, step = (1, size, *[1] * (len(grid) - axis - 1)), dims.product(rows.shape[axis + 1 :])
+        fitting = [each for each in rest if rows.padded(each) == (1,) * axis + along_axis]
+        offsets = next((each for each in fitting if _counts(each, (size,), 0, step)), None)
+        if offsets is None:
+            return None
+        rest.remove(offsets)
+    return rest[0] if len(rest) == 1 and shape_of(rest[0]) == grid else None
+
+
 def _by_flat_index(node: ir.Node, data: ir.Value, index: ir.Value) -> Pick | None:
-    flat, total = shape_of(data), graphs.producer(views.origin(index, views.carried), "Add")
-    if not flat or dims.product(flat[1:]) != 1 or node.attributes.get_int("axis") or total is None:
+    flat, total = shape_of(data), views.origin(index, views.carried)
+    if not flat or dims.product(flat[1:]) != 1 or node.attributes.get_int("axis"):
         return None
-    terms = graphs.operand(total, 0), graphs.operand(total, 1)
     for earlier in views.trail(data, views.reshaped):
         rows = Rows.of(earlier, -1)
-        for labels, offsets in (terms, terms[::-1]) if rows else ():
-            is_per_row = rows and shape_of(labels) == shape_of(offsets) == (rows.count,)
-            if rows and is_per_row and _counts(offsets, (rows.count,), 0, rows.classes):
-                return Pick(node.outputs[0], rows, labels, flat_index=index)
+        labels = rows and len(rows.shape) > 1 and _labels_among(_addends(total, len(rows.shape)), rows)
+        if rows and labels:
+            return Pick(node.outputs[0], rows, labels, flat_index=index)
     return None
 
 

@@ -6,6 +6,7 @@ in that order too, so reshaping it changes nothing.
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -62,6 +63,27 @@ class Rows:
     def has_column(self, operand: ir.Value) -> bool:
         """Whether the operand holds one number per row, and broadcasts along the row."""
         return self.padded(operand) == self.column_shape
+
+    def column(self, operand: ir.Value) -> ir.Value | None:
+        """The one number per row that an operand holds, also if it was expanded to full size."""
+        expand = graphs.producer(views.origin(operand, views.copied), "Expand")
+        candidates = [operand, graphs.operand(expand, 0)] if expand else [operand]
+        return next(filter(self.has_column, candidates), None)
+
+    def chosen_by(self, node: ir.Node) -> bool:
+        """Whether a node that reads these rows only drops, repeats or reorders whole ones, along the last axis."""
+        last, call = len(self.shape) - 1, Call.of(node)
+        with contextlib.suppress(*GIVE_UP):
+            match node.op_type if self.axis == last else None:
+                case "Slice":
+                    return all(axis != last for axis, *_ in call.slices())
+                case "Gather":
+                    return call.axis(0, last + 1) != last
+                case "GatherND":
+                    return call.shape(1)[-1] in range(last - call.attribute("batch_dims", 0) + 1)
+                case "Transpose":
+                    return views.permutation(node)[last] == last
+        return False
 
     def operand(self, value: ir.Value) -> Rows | None:
         """The full-size operand of the elementwise node that made these rows."""

@@ -55,6 +55,17 @@ def test_logits_that_are_sliced_to_shift_the_labels():
     assert operators(fuse(original, FEED).model)[HEAD] == 1
 
 
+def test_a_z_loss_does_not_keep_the_logits():
+    original = head("x = MatMul(h, w) z = ReduceLogSumExp(x, flat)", outputs=", float[B, S, 1] z")
+    assert not {"MatMul", "ReduceLogSumExp"} & set(operators(fuse(original, FEED).model))
+
+
+def test_rows_that_a_mask_selects():
+    selection = "keep = Greater(t, first) where = NonZero(keep) at = Transpose(where)"
+    original = head(f"p = MatMul(h, w) {selection} x = GatherND(p, at)", labels_from="u = GatherND(t, at)")
+    assert operators(fuse(original, FEED).model)[HEAD] == 1
+
+
 def test_labels_that_are_shaped_after_the_logits():
     body = "x = MatMul(h, w) size = Shape(x) grid = Slice(size, first, flat)"
     fused = fuse(head(body, outputs=", int64[3] size", labels_from="u = Reshape(t, grid)"), FEED).model

@@ -14,6 +14,7 @@ LOG_SOFTMAXES = [
     f"{SHIFT} lse = Add(m, l) w = Sub(x, lse)",
     "lse = ReduceLogSumExp(x, last) w = Sub(x, lse)",
     "m = ReduceMax(x, last) z = Sub(x, m) w = LogSoftmax(z)",
+    "lse = ReduceLogSumExp(x, last) full = Shape(x) spread = Expand(lse, full) w = Sub(x, spread)",
     "f = Transpose(x) g = LogSoftmax<axis = 0>(f) w = Transpose(g)",
 ]
 ROW_NUMBERS = "size = Shape(t) n = Squeeze(size, first) r = Range(zero, n, one)"
@@ -103,9 +104,25 @@ def test_an_offset_of_ten_million_costs_no_precision():
         np.testing.assert_allclose(session.run(None, {"x": x, "t": t})[0], expected, atol=2e-6)
 
 
+def test_a_flat_index_over_two_axes():
+    body = """w = LogSoftmax(x) flat = Reshape(w, last) a = Add(t, steps) i = Add(a, batches) y = Gather(flat, i)"""
+    offsets = {"steps": [[0, 7, 14]], "batches": [[0], [21]]}
+    original = model(
+        f"(float[2, 3, 7] x, int64[2, 3] t) => (float[2, 3] y) {{ {body} }}", last=[-1], **offsets
+    )
+    assert_whole(fuse(original, {"x": normal(2, 3, 7), "t": labels(7, 2, 3) - 1}))
+
+
 @pytest.mark.parametrize("opset", [13, 18])
-def test_shifted_sequences(opset):
-    body = """h = Slice(x, first, last, second) u = Slice(t, second, end, second) w = LogSoftmax(h)
+@pytest.mark.parametrize(
+    "shifted",
+    [
+        "h = Slice(x, first, last, second) w = LogSoftmax(h)",
+        "h = LogSoftmax(x) w = Slice(h, first, last, second)",
+    ],
+)
+def test_shifted_sequences(opset, shifted):
+    body = f"""{shifted} u = Slice(t, second, end, second)
         c = Unsqueeze(u, last) k = GatherElements<axis = 2>(w, c) y = Squeeze(k, last)"""
     original = model(
         f"(float[B, S, 7] x, int64[B, S] t) => (float[B, ?] y) {{ {body} }}", opset, end=[2**62], **CONSTANTS
@@ -120,6 +137,12 @@ def test_an_unrolled_loop_over_the_batch(order, is_loss):
         c = Unsqueeze(t, last) k = GatherElements<axis = 2>(x, c) y = Sub(k, lse)"""
     original = graph(body, inputs="float[2, S, 7] x, int64[2, S] t", result="float[2, S, 1]")
     assert bool(fuse(original, {"x": normal(2, 3, 7), "t": labels(7, 2, 3)}).report.fused) == is_loss
+
+
+def test_no_rows_in_opset_11():
+    body = "w = LogSoftmax<axis = 2>(x) y = GatherElements<axis = 2>(w, t)"
+    original = graph(body, opset=11, inputs="float[B, S, 7] x, int64[B, S, 1] t", result="float[B, S, 1]")
+    assert_whole(fuse(original, {"x": normal(2, 0, 7), "t": labels(7, 2, 0, 1)}))
 
 
 def test_a_shape_of_the_log_probabilities_does_not_need_them():
