@@ -74,6 +74,15 @@ def compute(
     return [loss, softmax]
 
 
+def example(
+    random: np.random.Generator, maximum: Array, *others: Array | None, **attributes: float
+) -> tuple[list[Array | None], dict[str, float]]:
+    logits = random.standard_normal((len(maximum), 256), np.float32) if others[-1] is None else others[-1]
+    maximum = logits.max(axis=1).astype(np.float32)
+    shifted = logits.astype(np.float32) - maximum[:, None]
+    return [maximum, np.exp(shifted).sum(axis=1), shifted[:, 0].copy(), None, None, logits], attributes
+
+
 CROSS_ENTROPY_LOSS = register(
     Operator(
         name="FusedCrossEntropyLossWithMaxSum",
@@ -93,5 +102,10 @@ CROSS_ENTROPY_LOSS = register(
         infer=infer,
         body=body,
         compute=compute,
+        example=example,
+        aclnn_order=(
+            *("logits_max", "sum_exp_logits", "predicted_logits", "label_smoothing"),
+            *("input", "weight", "vocab_parallel_logits", "loss", "softmax_logits"),
+        ),
     )
 )

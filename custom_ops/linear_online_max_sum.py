@@ -19,9 +19,10 @@ from opfuse.core.facts import (
 )
 from opfuse.core.operator import Attribute, Family, Operand, Operator, register, require
 from opfuse.custom_ops import online_max_sum
+from opfuse.custom_ops.online_max_sum import compute as row_statistics
 
 MAX_HIDDEN_ON_CHIPS = 65534
-_BLOCK_ELEMENTS = 1 << 22
+_LOGITS_AT_ONCE = 1 << 22
 
 
 def head_sizes(hidden: Facts, weight: Facts, bias: Facts | None) -> tuple[Dim, Dim]:
@@ -121,19 +122,32 @@ def compute(
     columns = weight.astype(np.float32, copy=False).T
     statistics = np.empty((3, rows), np.float32)
     kept = [np.empty((rows, classes), hidden.dtype)] if vocab_parallel_logits_out_flag else []
-    step = max(1, _BLOCK_ELEMENTS // classes)
+    step = max(1, _LOGITS_AT_ONCE // classes)
     for first in range(0, rows, step):
         part = slice(first, first + step)
         logits = hidden[part].astype(np.float32) @ columns
         if bias is not None:
             logits += bias.astype(np.float32)
-        statistics[:, part] = online_max_sum.compute(logits, target[part], **shard)
+        statistics[:, part] = row_statistics(logits, target[part], **shard)
         for output in kept:
             output[part] = logits
     labels = target.astype(np.int64)
     outside = (labels < shard["vocab_start_index"]) | (labels >= shard["vocab_end_index"])
     local = np.where(outside, 0, labels - shard["vocab_start_index"]).astype(target.dtype)
     return [*statistics, np.packbits(outside, bitorder="little"), local, *kept]
+
+
+def example(
+    random: np.random.Generator, hidden: Array, weight: Array, target: Array, bias: Array | None, **shard: int
+) -> tuple[list[Array | None], dict[str, int]]:
+    # Whole bytes of target_mask, since its padding bits are not defined.
+    rows = -(-len(hidden) // 8) * 8
+    hidden = (random.standard_normal((rows, hidden.shape[1])) / hidden.shape[1] ** 0.5).astype(hidden.dtype)
+    start = shard["vocab_start_index"]
+    end = min(shard["vocab_end_index"], start + len(weight))
+    target = random.integers(start - 1, end + 1, rows).clip(0).astype(target.dtype)
+    attributes = {**shard, "vocab_end_index": end, "vocab_parallel_logits_out_flag": True}
+    return [hidden, weight, target, bias], attributes
 
 
 _SIXTEEN_BITS = {"T": (FLOAT16, BFLOAT16)}
@@ -168,5 +182,11 @@ LINEAR_ONLINE_MAX_SUM = register(
         compute=compute,
         min_opset=11,
         chip_limits=chip_limits,
+        example=example,
+        aclnn_order=(
+            *("input", "weight", "target", "vocab_start_index", "vocab_end_index"),
+            *("logits_max_local", "sum_exp_logits_local", "predicted_logits_local"),
+            *("target_mask", "masked_target", "vocab_parallel_logits_out"),
+        ),
     )
 )

@@ -7,6 +7,7 @@ from opfuse.errors import CheckFailedError, OpfuseError
 
 if TYPE_CHECKING:
     from opfuse import ops
+    from opfuse.ascend.checking import check_atc
     from opfuse.deployment import export_atc
     from opfuse.optimizer import Result, expand, optimize
     from opfuse.runtime.library import library_path
@@ -19,6 +20,7 @@ __all__ = [
     "InferenceSession",
     "OpfuseError",
     "Result",
+    "check_atc",
     "expand",
     "export_atc",
     "library_path",
@@ -30,6 +32,7 @@ __all__ = [
 _HOMES = {
     "InferenceSession": "opfuse.runtime.session",
     "Result": "opfuse.optimizer",
+    "check_atc": "opfuse.ascend.checking",
     "expand": "opfuse.optimizer",
     "export_atc": "opfuse.deployment",
     "library_path": "opfuse.runtime.library",

@@ -1,46 +1,147 @@
-"""From a model, fused or not, to the files that Ascend's ATC compiler takes."""
+"""From a model, fused or not, to a folder for a machine with CANN."""
 
+import contextlib
 import json
 import os
-from collections.abc import Mapping
+import shutil
+import subprocess
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
 
 from opfuse import optimizer
-from opfuse.ascend import singleop
-from opfuse.ascend.chips import CHIPS, Chip, find_chip
-from opfuse.ascend.tensors import Size, node_specs
+from opfuse.ascend import manifest, msopgen, msopst, plugin, scripts, singleop, whole_model
+from opfuse.ascend.chips import Chip, require_chip
+from opfuse.ascend.tensors import NodeSpec, Size, node_specs
 from opfuse.core import io
 from opfuse.core.io import atomic
-from opfuse.core.operator import OPERATORS
+from opfuse.core.io.loading import DATA_FILES, MODEL_FILE
 from opfuse.core.report import Report
-from opfuse.errors import OpfuseError, did_you_mean
+from opfuse.errors import CheckFailedError, OpfuseError
+
+# Contents by path within the folder. A dict or a list is written as JSON.
+Files = dict[str, str | bytes | dict[str, Any] | list[Any] | io.Serialized]
 
 
 @dataclass(frozen=True)
 class Export:
+    folder: Path
     chip: Chip
     report: Report
     entries: list[singleop.Entry]
-    node_count: int
-    notes: list[str]
+    manifest: dict[str, Any]
+
+    @property
+    def notes(self) -> list[str]:
+        return list(self.manifest["notes"])
+
+    @property
+    def node_count(self) -> int:
+        return sum("entry" in node for node in self.manifest["nodes"])
+
+    def compile(self) -> None:
+        """Run compile.sh. Raises CheckFailedError if atc fails or leaves an .om out."""
+        script = self.folder / "compile.sh"
+        if self.entries and shutil.which("atc") is None:
+            raise OpfuseError(f"{scripts.NO_ATC}. The files are written: run {script} on such a machine")
+        if status := subprocess.run(["sh", script.absolute()], check=False).returncode:
+            raise CheckFailedError(f"{script} failed with status {status}")
+
+
+def _operator_files(specs: Mapping[str, NodeSpec], chip: Chip) -> Files:
+    files: Files = {}
+    cases: dict[str, list[Any]] = {}
+    for name, spec in specs.items():
+        operator = spec.fused.operator
+        if operator.name not in cases:
+            files[f"msopgen/{operator.name}.json"] = msopgen.definition(operator, chip)
+            files[f"msopst/expect_{operator.name}.py"] = msopst.expect_file(operator)
+            files[f"msopst/{operator.name}_case.json"] = cases[operator.name] = []
+        if not any(tensor and 0 in tensor.shape for tensor in spec.inputs):
+            case, data = msopst.case(spec, name)
+            cases[operator.name].append(case)
+            files.update({f"msopst/{path}": array.tobytes() for path, array in data.items()})
+    return files
+
+
+def _whole_model_files(model: ir.Model, chip: Chip, sizes: Mapping[str, Size]) -> tuple[Files, list[str]]:
+    models = whole_model.whole_models(model)
+    opsets = sorted({*whole_model.DOCUMENTED_OPSETS, models.opset})
+    script = scripts.whole_model_script(chip, whole_model.input_shape(model, sizes), models.notes)
+    files: Files = {"whole_model/expanded.onnx": models.expanded, "whole_model/compile.sh": script}
+    for operator in models.kept:
+        files["whole_model/fused.onnx"] = models.fused
+        files[f"whole_model/{operator.name.lower()}_plugin.cc"] = plugin.source(operator, opsets)
+    return files, models.notes
+
+
+def _earlier_files(folder: Path) -> list[Path]:
+    """What an earlier export to this folder wrote."""
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+        paths = [folder / name for name in json.loads((folder / "manifest.json").read_bytes())["files"]]
+        return [path for path in paths if path.resolve().is_relative_to(folder.resolve())]
+    return []
+
+
+def _write(folder: Path, files: Files, sources: Sequence[Path]) -> None:
+    def is_source(path: Path) -> bool:
+        return path.exists() and any(each.exists() and path.samefile(each) for each in sources)
+
+    if taken := next((folder / name for name in files if is_source(folder / name)), None):
+        raise OpfuseError(f"cannot write {taken}: it is the input model; choose another folder")
+    stale = [path for path in _earlier_files(folder) if path.relative_to(folder).as_posix() not in files]
+    for name, content in files.items():
+        if isinstance(content, io.Serialized):
+            content.save(folder / name)
+            continue
+        text = json.dumps(content, indent=2) + "\n" if isinstance(content, dict | list) else content
+        atomic.write_bytes(folder / name, text.encode() if isinstance(text, str) else text)
+        if name.endswith(".sh"):
+            (folder / name).chmod(0o755)
+    for path in stale:
+        if path.is_file() and not is_source(path):
+            path.unlink()
 
 
 def export_atc(
-    source: io.ModelSource, folder: str | os.PathLike[str], soc: str, dims: Mapping[str, Size] | None = None
+    source: io.ModelSource,
+    folder: str | os.PathLike[str],
+    soc: str,
+    dims: Mapping[str, Size] | None = None,
+    whole_model: bool = True,
 ) -> Export:
-    """Write `ops.json` in the folder. `dims` gives named input dimensions a size or a (low, high) range."""
-    chip = find_chip(soc)
-    if chip is None:
-        raise OpfuseError(f"there is no chip '{soc}'{did_you_mean(soc, CHIPS, 3)}; `opfuse info` lists them")
+    """Write the deployment folder. `dims` gives named input dimensions a size or a (low, high) range.
+
+    Without `whole_model`, the two copies of the model for `atc --framework=5` are left out.
+    """
+    chip = require_chip(soc)
     model = io.load(source)
     report = optimizer.rewrite(model, chip.name)
     specs = node_specs(model, dims or {})
-    entries = list(singleop.entries(specs).values())
-    atomic.write_text(Path(folder) / "ops.json", json.dumps(entries, indent=2) + "\n")
-    notes = [
-        f"Huawei documents {name} for aclnn only: whether ATC compiles it is unconfirmed."
-        for name in dict.fromkeys(entry["op"] for entry in entries)
-        if not OPERATORS[name].has_graph_prototype
-    ]
-    return Export(chip, report, entries, len(specs), notes)
+    by_signature: dict[Hashable, singleop.Entry] = singleop.entries(
+        [s for s in specs if not manifest.too_large(s)]
+    )
+    names = [by_signature.get(singleop.signature(spec), {}).get("name") for spec in specs]
+    distinct = {name: spec for name, spec in zip(names, specs, strict=True) if name}
+    nodes = [manifest.node_record(spec, chip, name) for name, spec in zip(names, specs, strict=True)]
+    nodes += [manifest.refusal_record(miss) for miss in report.declined if miss.refused]
+
+    caveats = list(
+        dict.fromkeys(filter(None, (manifest.caveat(spec.fused.operator) for spec in distinct.values())))
+    )
+    entries, notes = list(by_signature.values()), [*caveats, *report.notes]
+    files: Files = {
+        "ops.json": entries,
+        "compile.sh": scripts.singleop_script(chip, list(distinct), caveats),
+        **_operator_files(distinct, chip),
+    }
+    if whole_model:
+        more_files, more_notes = _whole_model_files(model, chip, dims or {})
+        files, notes = files | more_files, notes + more_notes
+    summary = manifest.manifest(chip, nodes, notes, list(files))
+    sources = [file.path for file in (model.meta[MODEL_FILE], *model.meta[DATA_FILES]) if file]
+    _write(Path(folder), {**files, "manifest.json": summary}, sources)
+    return Export(Path(folder), chip, report, entries, summary)

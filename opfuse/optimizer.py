@@ -15,7 +15,7 @@ from opfuse.core.facts import Array
 from opfuse.core.inference import infer
 from opfuse.core.io import stash
 from opfuse.core.operator import DOMAIN, fused_nodes
-from opfuse.core.report import Report, Verdict
+from opfuse.core.report import Miss, Report, Verdict
 from opfuse.targets import find_target
 
 OLDEST_OPSET = 7
@@ -84,6 +84,7 @@ def rewrite(
     stale = infer(model)
     fused_nodes(model.graph)  # refuses illegal ones
     driver = Driver(model, chosen.objection)
+    misses: list[Miss] = []
     if reason := _reason_to_leave(model):
         notes = [reason]
     else:
@@ -91,10 +92,12 @@ def rewrite(
         for value in stale:
             value.type = value.shape = None  # a runtime would believe it
         driver.run(rules)
-        chosen.lower(model)
+        misses = driver.misses + chosen.lower(model)
+    if chosen.chip and chosen.chip.advice:
+        notes.append(f"{chosen.name} ({chosen.chip.family}) has no fused operator: {chosen.chip.advice}.")
     bodies.attach_functions(model)
     verdict = Verdict("skipped", "verification was turned off")
-    return Report(chosen.name, driver.fusions, driver.misses, before, _count_operators(model), verdict, notes)
+    return Report(chosen.name, driver.fusions, misses, before, _count_operators(model), verdict, notes)
 
 
 def optimize(

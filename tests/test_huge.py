@@ -27,5 +27,7 @@ def test_a_head():
     outputs = [np.float32] * 3 + [np.uint8, np.int64]
     shard = {"vocab_start_index": 0, "vocab_end_index": CLASSES}
     results = run_node("native", "FusedLinearOnlineMaxSum", [hidden, weight, target], outputs, **shard)
-    for got, want in zip(results, statistics(hidden[-3:].astype(float) @ weight.T, target[-3:]), strict=False):
+    for got, want in zip(
+        results, statistics(hidden[-3:].astype(float) @ weight.T, target[-3:]), strict=False
+    ):
         np.testing.assert_allclose(got[-3:], want, rtol=1e-5)

@@ -1,9 +1,14 @@
 """The chips that ATC's `--soc_version` can name, and what each runs."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from opfuse.core.facts import dtype_name
+import onnx_ir as ir
+
+from opfuse.core.facts import Facts, dtype_name
 from opfuse.core.operator import Family, FusedNode, IllegalOperandsError, Operator
+from opfuse.errors import OpfuseError, did_you_mean
 
 
 @dataclass(frozen=True)
@@ -15,6 +20,23 @@ class Chip:
     # The size of each core's unified buffer.
     ub_bytes: int
 
+    @property
+    def usable_ub_bytes(self) -> int:
+        """What tiling code sees: on A2 and A3 the platform holds back 256 bytes."""
+        return self.ub_bytes - 256 * (self.family in (Family.A2, Family.A3))
+
+    @property
+    def advice(self) -> str:
+        if self.family is not Family.FIRST_GENERATION:
+            return ""
+        return (
+            f"{self.name} is a first-generation chip; for an Atlas A2, name the variant, such as Ascend910B1"
+        )
+
+    def dtypes(self, operator: Operator) -> Mapping[str, tuple[ir.DataType, ...]]:
+        """The dtypes that each of the operator's type variables may take here."""
+        return {**operator.types, **operator.chips[self.family]}
+
     def lacks(self, operator: Operator) -> str | None:
         if self.family in operator.chips:
             return None
@@ -22,18 +44,22 @@ class Chip:
 
     def objection(self, fused: FusedNode) -> str | None:
         """Why the chip cannot run this node, if it cannot."""
-        operator = fused.operator
+        return self.objection_to_call(fused.operator, fused.input_facts, fused.attributes)
+
+    def objection_to_call(
+        self, operator: Operator, inputs: Sequence[Facts | None], attributes: Mapping[str, Any]
+    ) -> str | None:
         if reason := self.lacks(operator):
             return reason
-        for variable, dtype in operator.bind_types(fused.input_facts).items():
-            if dtype not in operator.chips[self.family].get(variable, operator.types[variable]):
+        for variable, dtype in operator.bind_types(inputs).items():
+            if dtype not in self.dtypes(operator)[variable]:
                 return f"{self.name} has no {operator.name} for {dtype_name(dtype)}"
-        for slot, value in zip(operator.inputs, fused.inputs, strict=True):
+        for slot, value in zip(operator.inputs, inputs, strict=True):
             if slot.cpu_only and value is not None:
                 return f"{operator.name} takes no {slot.name} on {self.name}"
         try:
             if operator.chip_limits:
-                operator.chip_limits(*fused.input_facts, **fused.attributes)
+                operator.chip_limits(*inputs, **attributes)
         except IllegalOperandsError as error:
             return f"on {self.name}, {error}"
         return None
@@ -63,3 +89,14 @@ CHIPS = {
 
 def find_chip(name: str) -> Chip | None:
     return next((chip for chip in CHIPS.values() if chip.name.lower() == name.strip().lower()), None)
+
+
+def nearest_chips(name: str) -> str:
+    """A suggestion for an unknown name, which may lack its prefix."""
+    return did_you_mean("Ascend" + name.strip().lower().removeprefix("ascend").strip(" -_"), CHIPS, 3)
+
+
+def require_chip(name: str) -> Chip:
+    if chip := find_chip(name):
+        return chip
+    raise OpfuseError(f"there is no chip '{name}'{nearest_chips(name)}; `opfuse info` lists them")

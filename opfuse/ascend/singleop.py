@@ -1,6 +1,6 @@
 """The JSON that `atc --singleop` compiles: one entry for each distinct signature."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -11,7 +11,7 @@ from opfuse.core.operator import FusedNode, Operand
 
 Entry = dict[str, Any]
 
-_ABSENT_INPUT = {"format": "RESERVED", "type": "UNDEFINED", "shape": []}
+ABSENT_INPUT = {"format": "RESERVED", "type": "UNDEFINED", "shape": []}
 
 
 def type_name(dtype: ir.DataType) -> str:
@@ -36,13 +36,19 @@ def _unused_output(slot: Operand, fused: FusedNode) -> TensorSpec:
     return TensorSpec(types.get(slot.dtype, FLOAT32) if isinstance(slot.dtype, str) else slot.dtype, (0,))
 
 
+def attribute_entries(attributes: Mapping[str, Any]) -> list[dict[str, Any]]:
+    return [
+        {"name": name, "type": type(value).__name__, "value": value} for name, value in attributes.items()
+    ]
+
+
 def entry_for(spec: NodeSpec, name: str) -> Entry:
     operator = spec.fused.operator
     return {
         "op": operator.name,
         "name": name,
         "input_desc": [
-            dict(_ABSENT_INPUT) if tensor is None else _tensor(slot, tensor)
+            dict(ABSENT_INPUT) if tensor is None else _tensor(slot, tensor)
             for slot, tensor in zip(operator.inputs, spec.inputs, strict=True)
             if not slot.cpu_only
         ],
@@ -50,10 +56,7 @@ def entry_for(spec: NodeSpec, name: str) -> Entry:
             _tensor(slot, tensor or _unused_output(slot, spec.fused))
             for slot, tensor in zip(operator.outputs, spec.outputs, strict=True)
         ],
-        "attr": [
-            {"name": key, "type": type(value).__name__, "value": value}
-            for key, value in spec.fused.attributes.items()
-        ],
+        "attr": attribute_entries(spec.fused.attributes),
     }
 
 

@@ -1,6 +1,6 @@
 """The dtype and shape of each fused node's tensors, for given input sizes."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -24,6 +24,16 @@ class TensorSpec:
     shape: tuple[int, ...]
     # One (low, high) for each DYNAMIC in the shape.
     ranges: tuple[tuple[int, int], ...] = ()
+
+    def sized(self, choose: Callable[[int, int], int]) -> tuple[int, ...]:
+        """The shape, with `choose(low, high)` for each dynamic dimension."""
+        ranges = iter(self.ranges)
+        return tuple(choose(*next(ranges)) if dim == DYNAMIC else dim for dim in self.shape)
+
+    @property
+    def largest(self) -> tuple[int, ...] | None:
+        shape = self.sized(lambda _, high: high)
+        return None if DYNAMIC in shape else shape
 
 
 @dataclass(frozen=True)

@@ -1,25 +1,52 @@
 """What the Ascend commands print."""
 
 import shlex
+from collections import Counter
 from pathlib import Path
+from typing import Any
 
-from opfuse.cli.output import say
+from opfuse.ascend.checking import Checked
+from opfuse.cli.output import complain, say, show_table
 from opfuse.deployment import Export
-from opfuse.errors import counted
+from opfuse.errors import CheckFailedError, counted
 
 
-def show_export(export: Export, folder: Path) -> None:
-    path = folder / "ops.json"
+def _tiling_cells(tiling: dict[str, Any]) -> list[str]:
+    if tiling["source"] == "none":
+        return ["", "", tiling["reason"]]
+    return [tiling["block_dim"], f"{tiling['busy_share']:.0%}", tiling["source"]]
+
+
+def show_export(export: Export) -> None:
     amount = f"{counted(len(export.entries), 'signature')} for {counted(export.node_count, 'node')}"
-    say(f"Wrote {path}: {amount} on {export.chip.name}")
+    say(f"Wrote {export.folder / 'ops.json'}: {amount} on {export.chip.name}")
+    nodes = export.manifest["nodes"]
+    by_entry = {node["entry"]: node for node in nodes if "entry" in node}
+    uses = Counter(node.get("entry") for node in nodes)
+    if by_entry:
+        show_table(
+            ("Entry", "Nodes", "Status", "Block dim", "Cores busy", "Tiling"),
+            [
+                (name, uses[name], node["status"], *_tiling_cells(node["tiling"]))
+                for name, node in by_entry.items()
+            ],
+        )
+    for reason, count in Counter(node["reason"] for node in nodes if "entry" not in node).items():
+        say(f"Not exported ({counted(count, 'node')}): {reason}")
     for note in export.notes:
         say(note)
-    for group in export.report.grouped_misses():
-        if not group[0].lookalike:
-            say(f"Not exported ({len(group)}, {group[0].rule}): {group[0].reason}")
-    if not export.entries:
-        say("The model has no fused node that this chip runs, so there is nothing to compile.")
-        return
-    say("On a machine with CANN:")
-    arguments = f"--singleop={path}", f"--output={folder / 'op_models'}", f"--soc_version={export.chip.name}"
-    say(f"  {shlex.join(['atc', *arguments, '--precision_mode_v2=origin'])}")
+    if export.entries:
+        say(
+            f"Copy {export.folder} to a machine with CANN, and run: {shlex.quote(str(export.folder / 'compile.sh'))}"
+        )
+    else:
+        say("The model has no fused node that this chip runs, so ops.json is empty.")
+
+
+def show_check(checked: Checked, path: Path) -> None:
+    for name in checked.om_names:
+        say(name)
+    for finding in checked.findings:
+        complain(f"{path}: {finding}")
+    if checked.errors:
+        raise CheckFailedError(f"{path} has {counted(len(checked.errors), 'error')}")

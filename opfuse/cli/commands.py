@@ -115,11 +115,27 @@ def atc(
         list[str] | None,
         typer.Option(metavar="NAME=N|NAME=LOW:HIGH", help="The size or range of an input dimension."),
     ] = None,
+    compile_now: Annotated[bool, typer.Option("--compile", help="Also run compile.sh; needs CANN.")] = False,
+    whole_model: Annotated[bool, typer.Option(help="Write the models for atc --framework=5.")] = True,
 ) -> None:
-    """Write the single-operator JSON that Ascend's ATC compiles."""
+    """Write a folder that Ascend's ATC compiles, with tests and definitions for each operator."""
     from opfuse.cli.ascend import show_export
 
-    show_export(opfuse.export_atc(model, output, soc, parse_dims(dim)), output)
+    export = opfuse.export_atc(model, output, soc, parse_dims(dim), whole_model)
+    show_export(export)
+    if compile_now:
+        export.compile()
+
+
+@app.command("atc-check")
+def atc_check(
+    file: Annotated[Path, typer.Argument(metavar="FILE.json", help="A file for atc --singleop.")],
+    soc: Annotated[str | None, typer.Option(help="Also check that this chip runs each operator.")] = None,
+) -> None:
+    """Check a single-operator file, and print the .om names that it compiles to."""
+    from opfuse.cli.ascend import show_check
+
+    show_check(opfuse.check_atc(file, soc), file)
 
 
 @app.command()

@@ -36,4 +36,4 @@ def run_demo(folder: Path) -> None:
 
     say(f"\n4. Exported the fused operators for {_SOC} (nothing ran on an NPU)", "bold")
     batch, seq = inputs["labels"].shape
-    show_export(opfuse.export_atc(fused, folder / "atc", _SOC, {"batch": batch, "seq": seq}), folder / "atc")
+    show_export(opfuse.export_atc(fused, folder / "atc", _SOC, {"batch": batch, "seq": seq}))

@@ -1,10 +1,12 @@
 """`opfuse info`."""
 
+import dataclasses
 import itertools
 from importlib.metadata import PackageNotFoundError, version
 
-from opfuse.ascend.chips import CHIPS
+from opfuse.ascend.chips import CHIPS, Chip
 from opfuse.cli.output import say, show_table
+from opfuse.core.facts import dtype_name
 from opfuse.core.operator import OPERATORS
 from opfuse.passes import RULES
 from opfuse.runtime import library
@@ -20,6 +22,17 @@ def _versions() -> str:
     return ", ".join(found)
 
 
+def _operators(chip: Chip) -> str:
+    def floats(name: str) -> str:
+        dtypes = itertools.chain(*chip.dtypes(OPERATORS[name]).values())
+        return ", ".join(dtype_name(dtype) for dtype in dtypes if dtype.is_floating_point())
+
+    return (
+        "\n".join(f"{name}: {floats(name)}" for name in OPERATORS if not chip.lacks(OPERATORS[name]))
+        or "none"
+    )
+
+
 def show_info() -> None:
     say(_versions())
     if library.find("kernels"):
@@ -32,14 +45,11 @@ def show_info() -> None:
         [(rule.name, "on" if rule.default else "off", rule.summary) for rule in RULES.values()],
     )
     show_table(("Operator", "What it computes"), [(each.name, each.summary) for each in OPERATORS.values()])
-    show_table(
-        ("Product", "soc_version", "Operators"),
-        [
-            (
-                family,
-                ", ".join(chip.name for chip in chips),
-                ", ".join(each.name for each in OPERATORS.values() if family in each.chips) or "none",
-            )
-            for family, chips in itertools.groupby(CHIPS.values(), lambda chip: chip.family)
-        ],
-    )
+    rows = []
+    for _, group in itertools.groupby(CHIPS.values(), lambda chip: dataclasses.replace(chip, name="")):
+        first, *_ = chips = list(group)
+        cores = f"{first.cube_cores} + {first.vector_cores}"
+        rows.append(
+            (first.family, ", ".join(chip.name for chip in chips), cores, first.ub_bytes, _operators(first))
+        )
+    show_table(("Product", "soc_version", "Cube + vector cores", "UB bytes", "Operators"), rows)

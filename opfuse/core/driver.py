@@ -35,7 +35,9 @@ class Driver:
     def misses(self) -> list[Miss]:
         """The declined sites that no other rule took."""
         return [
-            Miss(rule.name, node.op_type, graphs.label(node), why.reason, why.hint, why.lookalike)
+            Miss(
+                rule.name, node.op_type, graphs.label(node), why.reason, why.hint, why.lookalike, why.refused
+            )
             for node, (rule, why) in self._declined.items()
             if node.graph is not None
         ]

@@ -86,6 +86,10 @@ class Operator:
     has_graph_prototype: bool = False
     # Like `infer`, for the further limits that the chips have. It returns nothing.
     chip_limits: Callable[..., None] | None = None
+    # The aclnn call's arguments by name, where they are not the inputs, the attributes and the outputs.
+    aclnn_order: tuple[str, ...] = ()
+    # (Generator, random arrays, attributes) -> (arrays, attributes) that make a meaningful test case.
+    example: Callable[..., tuple[Sequence[Array | None], Mapping[str, Any]]] | None = None
 
     def complete(self, attributes: Mapping[str, Any]) -> dict[str, Any]:
         """Every attribute, with defaults filled in."""

@@ -29,6 +29,8 @@ class Miss:
     reason: str
     hint: str = ""
     lookalike: bool = False
+    # The fused operator that the target turned away, if that is the reason.
+    refused: str = ""
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,10 @@ class Report:
         return json.dumps(self.to_dict(), indent=2, ensure_ascii=False) + "\n"
 
     def __str__(self) -> str:
-        made = Counter((fusion.rule, " + ".join(dict.fromkeys(fusion.operators))) for fusion in self.fused)
+        made = Counter(
+            (fusion.rule, " + ".join(dict.fromkeys(fusion.operators)) or "standard nodes")
+            for fusion in self.fused
+        )
         lines = [f"Fused {_sites(count)} into {what} ({rule})" for (rule, what), count in made.items()]
         lines = lines or ["Nothing was fused"]
         for group in self.grouped_misses():

@@ -23,6 +23,8 @@ class Declined:
     hint: str = ""
     # The site only resembles the operator, as GELU's scalar arithmetic resembles Scale.
     lookalike: bool = False
+    # The fused operator that the target turned away, if that is the reason.
+    refused: str = ""
 
 
 @dataclass(frozen=True)

@@ -55,6 +55,14 @@ def test_atc(cli):
     assert json.loads(Path("atc/ops.json").read_text())[0]["input_desc"][0]["shape_range"] == [[1, 8]]
 
 
+def test_atc_check(cli):
+    cli("atc", "model.onnx", "-o", "atc", "--soc", "Ascend910B1")
+    assert cli("atc-check", "atc/ops.json").out == "0_Scale.om\n"
+    Path("bad.json").write_text(Path("atc/ops.json").read_text().replace('"float"', '"fp16"'))
+    done = cli("atc-check", "bad.json")
+    assert (done.status, "entry 0 (0_Scale), input_desc[0].type" in done.err) == (1, True)
+
+
 def test_info(cli):
     out = cli("info").out
     assert all(word in out for word in ("native", "scale-no-bias", "OnlineMaxSum", "Ascend910B3"))

@@ -1,0 +1,131 @@
+"""manifest.json: what each fused node needs on the device."""
+
+import math
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from opfuse.ascend import tiling
+from opfuse.ascend.chips import Chip
+from opfuse.ascend.singleop import type_name
+from opfuse.ascend.tensors import NodeSpec
+from opfuse.core import graphs
+from opfuse.core.operator import Operator
+from opfuse.core.report import Miss
+
+FORMAT_VERSION = 1
+MAX_ELEMENTS = 2**31 - 1
+NOT_DEPLOYABLE = "not deployable"
+
+C_TYPES = {bool: "bool", int: "int64_t", float: "float"}
+
+
+def caveat(operator: Operator) -> str:
+    """What to say wherever the operator is exported for ATC."""
+    if operator.has_graph_prototype:
+        return ""
+    return f"Huawei documents {operator.name} for aclnn only: whether ATC compiles it is unconfirmed."
+
+
+def too_large(spec: NodeSpec) -> bool:
+    shapes = (tensor.sized(lambda low, _: low) for tensor in (*spec.inputs, *spec.outputs) if tensor)
+    return any(math.prod(shape) > MAX_ELEMENTS for shape in shapes)
+
+
+def _camel_case(name: str) -> str:
+    return re.sub(r"_(.)", lambda found: found[1].upper(), name)
+
+
+def aclnn_call(spec: NodeSpec) -> dict[str, Any]:
+    operator, node = spec.fused.operator, spec.fused.node
+    arguments: dict[str, dict[str, Any]] = {}
+
+    def add_tensors(slots: Sequence[Any], tensors: Sequence[Any], values: Sequence[Any], c_type: str) -> None:
+        for index, (slot, tensor) in enumerate(zip(slots, tensors, strict=True)):
+            if tensor is not None:
+                details = {
+                    "tensor": values[index].name,
+                    "dtype": type_name(tensor.dtype),
+                    "shape": list(tensor.shape),
+                }
+                arguments[slot.name] = {"type": c_type, **details}
+            elif not slot.cpu_only:
+                arguments[slot.name] = {"type": c_type, "value": None}
+
+    add_tensors(operator.inputs, spec.inputs, node.inputs, "const aclTensor*")
+    for name, value in spec.fused.attributes.items():
+        arguments[name] = {"type": C_TYPES[type(value)], "value": value}
+    add_tensors(operator.outputs, spec.outputs, node.outputs, "aclTensor*")
+
+    ordered = [{"name": _camel_case(name), **arguments[name]} for name in operator.aclnn_order or arguments]
+    spelled = [
+        each["name"]
+        if "tensor" in each
+        else "nullptr"
+        if each["value"] is None
+        else str(each["value"]).lower()
+        for each in ordered
+    ]
+    function = f"aclnn{operator.name}"
+    return {
+        "arguments": ordered,
+        "calls": [
+            f"{function}GetWorkspaceSize({', '.join(spelled)}, &workspaceSize, &executor)",
+            f"{function}(workspace, workspaceSize, executor, stream)",
+        ],
+    }
+
+
+def _tiling(spec: NodeSpec, chip: Chip) -> dict[str, Any]:
+    """The tiling of the largest shapes that the ranges allow."""
+    planner = tiling.PLANNERS.get(spec.fused.operator.name)
+    if planner is None:
+        return {"source": "none", "reason": "opfuse knows no tiling for this operator"}
+    if any(tensor and tensor.largest is None for tensor in spec.inputs):
+        return {"source": "none", "reason": "a dimension has no upper bound: pass --dim"}
+    return planner(
+        chip, *(tensor and tensor.largest for tensor in spec.inputs), **spec.fused.attributes
+    ).to_dict()
+
+
+def node_record(spec: NodeSpec, chip: Chip, entry: str | None) -> dict[str, Any]:
+    """`entry` is the name of the node's entry in ops.json; a node that is too large has none."""
+    operator = spec.fused.operator
+    record = {"node": graphs.label(spec.fused.node), "op": operator.name}
+    if entry is None:
+        return {
+            **record,
+            "status": NOT_DEPLOYABLE,
+            "reason": f"a tensor has more than {MAX_ELEMENTS} elements",
+        }
+    return {
+        **record,
+        "status": "documented" if operator.has_graph_prototype else "experimental",
+        "reason": caveat(operator),
+        "entry": entry,
+        "om": f"{entry}.om",
+        "aclnn": aclnn_call(spec),
+        "tiling": _tiling(spec, chip),
+    }
+
+
+def refusal_record(miss: Miss) -> dict[str, Any]:
+    return {"node": miss.node, "op": miss.refused, "status": NOT_DEPLOYABLE, "reason": miss.reason}
+
+
+def manifest(
+    chip: Chip, nodes: Sequence[dict[str, Any]], notes: Sequence[str], files: Sequence[str]
+) -> dict[str, Any]:
+    return {
+        "format_version": FORMAT_VERSION,
+        "soc_version": chip.name,
+        "chip": {
+            "product": str(chip.family),
+            "cube_cores": chip.cube_cores,
+            "vector_cores": chip.vector_cores,
+            "ub_bytes": chip.usable_ub_bytes,
+        },
+        "notes": list(notes),
+        "nodes": list(nodes),
+        "files": list(files),
+    }

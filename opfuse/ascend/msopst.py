@@ -1,0 +1,78 @@
+"""Cases for `msopst run`, which checks an operator on the device against NumPy."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import onnx_ir as ir
+
+from opfuse.ascend import standalone
+from opfuse.ascend.manifest import caveat
+from opfuse.ascend.singleop import ABSENT_INPUT, attribute_entries
+from opfuse.ascend.tensors import DYNAMIC, NodeSpec
+from opfuse.core.examples import example
+from opfuse.core.facts import BFLOAT16, FLOAT16, FLOAT32, Array, dtype_name
+from opfuse.core.operator import Operand, Operator
+
+# Huawei's precision standard: the relative tolerance of each dtype, which 99% of the elements must meet.
+TOLERANCES = {FLOAT32: 2.0**-10, FLOAT16: 2.0**-9, BFLOAT16: 2.0**-6}
+_SHARE_ALLOWED_TO_MISS = 0.01
+_TYPICAL_SIZE = 16
+
+
+def _typical(low: int, high: int) -> int:
+    return max(low, _TYPICAL_SIZE if high == DYNAMIC else min(high, _TYPICAL_SIZE))
+
+
+def _tensor(slot: Operand, array: Array) -> dict[str, Any]:
+    dtype = dtype_name(ir.DataType.from_numpy(array.dtype))
+    return {"name": slot.name, "format": ["ND"], "type": [dtype], "shape": list(array.shape)}
+
+
+def expect_file(operator: Operator) -> str:
+    """msopst passes tensors as dicts, by name, and leaves absent inputs out."""
+    try:
+        implementation = standalone.source_of(operator.compute, "compute")
+    except standalone.NotStandaloneError:
+        implementation = (
+            "# This operator's NumPy function cannot be written out, so opfuse and its plugin must be installed.\n"
+            f"from opfuse.core.operator import OPERATORS\n\ncompute = OPERATORS[{operator.name!r}].compute\n"
+        )
+    defaults = {each.name: each.default for each in operator.attributes}
+    return f'''"""The expected results of {operator.name}, for msopst. {caveat(operator)}"""
+
+{implementation}
+
+def expect(**given):
+    inputs = [given[name]["value"] if name in given else None for name in {[slot.name for slot in operator.inputs]}]
+    attributes = {{name: given.get(name, default) for name, default in {defaults}.items()}}
+    return list(compute(*inputs, **attributes))
+'''
+
+
+def case(spec: NodeSpec, name: str) -> tuple[dict[str, Any], Mapping[str, Array]]:
+    """One case like the node, and its input files by their paths from the case's JSON."""
+    operator = spec.fused.operator
+    like = [(tensor.dtype, tensor.sized(_typical)) if tensor else None for tensor in spec.inputs]
+    arrays, attributes = example(operator, like, spec.fused.attributes)
+    results = operator(*arrays, **attributes)
+    files: dict[str, Array] = {}
+    inputs = []
+    for slot, array in zip(operator.inputs, arrays, strict=True):
+        if array is not None:
+            files[path := f"data/{name}_{slot.name}.bin"] = array
+            inputs.append({**_tensor(slot, array), "value": path})
+        elif not slot.cpu_only:
+            inputs.append({"name": slot.name, **ABSENT_INPUT})
+    tolerance = max(
+        TOLERANCES.get(ir.DataType.from_numpy(each.dtype), TOLERANCES[FLOAT32]) for each in results
+    )
+    description = {
+        "case_name": f"Test_{name}",
+        "op": operator.name,
+        "calc_expect_func_file": f"expect_{operator.name}.py:expect",
+        "error_threshold": [tolerance, _SHARE_ALLOWED_TO_MISS],
+        "input_desc": inputs,
+        "output_desc": [_tensor(slot, each) for slot, each in zip(operator.outputs, results, strict=False)],
+        "attr": attribute_entries(attributes),
+    }
+    return description, files

@@ -1,0 +1,244 @@
+import json
+import os
+import runpy
+import subprocess
+
+import numpy as np
+import onnx
+import pytest
+
+import opfuse
+from opfuse.core.facts import BFLOAT16, FLOAT16
+from opfuse.models import sites, tiny_lm
+from support import BF16, affine_model, assert_close, model, normal, operators, run_stock
+
+# Stands in for atc. It records its arguments and compiles nothing: the files that it touches are empty.
+DOUBLE = """#!/bin/sh
+printf '%s\\n' "$@" > "$RECORD"
+for name in $TOUCH; do : > "op_models/$name"; done
+exit "${STATUS:-0}"
+"""
+HEAD = sites.head_and_loss(8, 40, FLOAT16)
+
+
+def export(source, folder, soc="Ascend910B3", **dims):
+    return opfuse.export_atc(source, folder, soc, dims)
+
+
+@pytest.fixture
+def atc(tmp_path, monkeypatch):
+    (path := tmp_path / "bin" / "atc").parent.mkdir()
+    path.write_text(DOUBLE)
+    path.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{path.parent}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.setenv("RECORD", str(tmp_path / "record"))
+    return lambda: (tmp_path / "record").read_text().splitlines()
+
+
+def test_compile_calls_atc_and_checks_every_file(tmp_path, monkeypatch, atc, capfd):
+    result = export(tiny_lm.build(), tmp_path / "a folder; 中文")
+    names = opfuse.check_atc(result.folder / "ops.json").om_names
+    assert names == [node["om"] for node in result.manifest["nodes"] if "om" in node]
+    monkeypatch.setenv("TOUCH", " ".join(names))
+    result.compile()
+    assert atc() == [
+        *("--singleop=ops.json", "--output=op_models"),
+        *("--soc_version=Ascend910B3", "--precision_mode_v2=origin"),
+    ]
+    monkeypatch.setenv("TOUCH", names[1])
+    with pytest.raises(opfuse.CheckFailedError):
+        result.compile()
+    assert f"did not write op_models/{names[0]}" in capfd.readouterr().err
+    monkeypatch.setenv("TOUCH", " ".join(names))
+    monkeypatch.setenv("STATUS", "7")
+    with pytest.raises(opfuse.CheckFailedError, match="status 7"):
+        result.compile()
+
+
+def test_without_atc_the_error_says_what_to_install(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(opfuse.OpfuseError, match="install the CANN toolkit"):
+        export(affine_model(), tmp_path).compile()
+
+
+def test_a_models_names_stay_text_in_the_shell(tmp_path, atc):
+    original = affine_model()
+    original.graph.input[0].name = original.graph.node[0].input[0] = name = "$(touch x)'`y`\""
+    export(original, tmp_path, N=(1, 8))
+    subprocess.run([tmp_path / "whole_model" / "compile.sh", "fused"], check=True)
+    assert {f"--input_shape={name}:1~8,3,4", "--model=fused.onnx", "--framework=5"} < set(atc())
+
+
+def test_the_manifest(tmp_path):
+    export(tiny_lm.build(), tmp_path, batch=8, seq=(1, 128))
+    manifest = json.loads((tmp_path / "manifest.json").read_text())
+    scale, loss, *refused = manifest["nodes"]
+    assert (manifest["format_version"], scale["status"], loss["status"]) == (1, "documented", "experimental")
+    assert "aclnn only" in loss["reason"]
+    assert "aclnn only" in (tmp_path / "compile.sh").read_text()
+    assert scale["aclnn"]["calls"] == [
+        "aclnnScaleGetWorkspaceSize(x, scale, bias, 2, 1, true, y, &workspaceSize, &executor)",
+        "aclnnScale(workspace, workspaceSize, executor, stream)",
+    ]
+    assert "predictedLogits, 0.0, nullptr, nullptr, nullptr, loss, nullptr, &" in loss["aclnn"]["calls"][0]
+    assert (loss["tiling"]["shape"], loss["tiling"]["block_dim"]) == ([1024], 1)
+    assert {(node["op"], node["status"]) for node in refused} == {
+        ("FusedLinearOnlineMaxSum", "not deployable"),
+        ("OnlineMaxSum", "not deployable"),
+    }
+
+
+def test_a_tensor_that_is_too_large_is_not_deployable(tmp_path):
+    result = export(affine_model(), tmp_path, N=2**30)
+    assert (result.entries, result.manifest["nodes"][0]["status"]) == ([], "not deployable")
+
+
+def test_the_first_generation_910b_points_to_a2(tmp_path):
+    assert "Ascend910B1" in " ".join(export(affine_model(), tmp_path, "Ascend910B").notes)
+
+
+def contents(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_output_is_deterministic_and_leaves_nothing_stale(tmp_path):
+    export(HEAD, tmp_path / "a")
+    for name in "ab":
+        export(tiny_lm.build(), tmp_path / name)
+    assert contents(tmp_path / "a") == contents(tmp_path / "b")
+
+
+def test_the_input_is_never_overwritten(tmp_path):
+    export(affine_model(), tmp_path)
+    with pytest.raises(opfuse.OpfuseError, match="it is the input model"):
+        export(tmp_path / "whole_model" / "expanded.onnx", tmp_path)
+
+
+def reference(op, tensors):
+    x = {name: tensor["value"].astype(float) for name, tensor in tensors.items()}
+    if op == "Scale":
+        return [x["x"] * x["scale"] + x["bias"]]
+    if op == "FusedCrossEntropyLossWithMaxSum":
+        softmax = np.exp(x["vocab_parallel_logits"]) / np.exp(x["vocab_parallel_logits"]).sum(
+            1, keepdims=True
+        )
+        return [np.log(x["sum_exp_logits"]) - x["predicted_logits"], softmax]
+    return [(x["input"] @ x["weight"].T).max(1)]
+
+
+@pytest.mark.parametrize(
+    ("original", "tolerance"),
+    [(tiny_lm.build(), 2**-10), (HEAD, 2**-9), (sites.affine((4000, 4000), (4000,), BFLOAT16), 2**-6)],
+)
+def test_msopst_cases_run_as_msopst_would_run_them(tmp_path, original, tolerance):
+    folder = export(original, tmp_path).folder / "msopst"
+    cases = [case for path in folder.glob("*_case.json") for case in json.loads(path.read_text())]
+    assert max(case["error_threshold"] for case in cases) == [tolerance, 0.01]
+    for case in cases:
+        tensors = {}
+        for each in (each for each in case["input_desc"] if "value" in each):
+            dtype = BF16 if each["type"] == ["bfloat16"] else each["type"][0]
+            tensors[each["name"]] = {
+                "value": np.fromfile(folder / each["value"], dtype).reshape(each["shape"])
+            }
+        attributes = {each["name"]: each["value"] for each in case["attr"]}
+        file, function = case["calc_expect_func_file"].split(":")
+        assert "opfuse" not in (folder / file).read_text()
+        results = runpy.run_path(folder / file)[function](**tensors, **attributes)
+        described = [(each["type"][0], each["shape"]) for each in case["output_desc"]]
+        assert [(each.dtype.name, list(each.shape)) for each in results] == described
+        for got, want in zip(results, reference(case["op"], tensors), strict=False):
+            np.testing.assert_allclose(got.astype(float), want, rtol=tolerance, atol=1e-5)
+
+
+def test_msopgen_lists_what_the_chip_has(tmp_path):
+    export(HEAD, tmp_path)
+    [head] = json.loads((tmp_path / "msopgen" / "FusedLinearOnlineMaxSum.json").read_text())
+    assert [each["name"] for each in head["input_desc"]] == ["input", "weight", "target"]
+    assert set(zip(head["input_desc"][0]["type"], head["input_desc"][2]["type"], strict=True)) == {
+        (dtype, label) for dtype in ("float16", "bfloat16") for label in ("int32", "int64")
+    }
+    assert [each["param_type"] for each in head["attr"]] == ["required", "required", "optional"]
+    assert not opfuse.check_atc(tmp_path / "ops.json", "Ascend910B3").errors
+
+
+def test_whole_models(tmp_path):
+    assert not any("opset" in note for note in export(tiny_lm.build(), tmp_path).notes)
+    fused, expanded = (onnx.load(tmp_path / "whole_model" / f"{name}.onnx") for name in ("fused", "expanded"))
+    for each in fused, expanded:
+        assert (len(each.opset_import), len(each.functions), {node.domain for node in each.graph.node}) == (
+            1,
+            0,
+            {""},
+        )
+    assert (operators(fused)["Scale"], operators(expanded)["Scale"]) == (1, 0)
+    feed = tiny_lm.sample_inputs(2, 3)
+    assert_close(run_stock(expanded, feed)[0], run_stock(tiny_lm.build(), feed)[0])
+
+
+def test_local_functions_are_inlined_and_an_odd_opset_is_named(tmp_path):
+    original = model("(float[2] x) => (float[2] y) { y = lib.Twice(x) }", 20)
+    text = '<domain: "lib", opset_import: ["" : 20]> Twice (a) => (r) { r = Add(a, a) }'
+    original.functions.append(onnx.parser.parse_function(text))
+    assert "opset is 20" in " ".join(export(original, tmp_path).notes)
+    expanded = onnx.load(tmp_path / "whole_model" / "expanded.onnx")
+    assert len(expanded.opset_import) == 1
+    assert_close(run_stock(expanded, {"x": normal(2)})[0], 2 * normal(2))
+
+
+STAND_IN = """
+#include <iostream>
+#include <string>
+#include <vector>
+namespace ge {
+enum { GRAPH_SUCCESS };
+struct AscendString {
+  AscendString(const char* text = "") : text(text) {}
+  const char* GetString() const { return text; }
+  const char* text;
+};
+struct Operator {
+  const char* json;
+  int GetAttr(const char*, AscendString& out) const { return json ? (out = json, 0) : 1; }
+  template <class T>
+  void SetAttr(const char* name, T value) { std::cout << name << '=' << std::boolalpha << value << ' '; }
+};
+}
+namespace domi {
+enum Status { SUCCESS, FAILED };
+enum { ONNX };
+enum class ImplyType { TVM };
+Status (*parse)(const ge::Operator&, ge::Operator&);
+struct Registration {
+  Registration FrameworkType(int) { return {}; }
+  Registration OriginOpType(std::vector<ge::AscendString>) { return {}; }
+  Registration ParseParamsByOperatorFn(decltype(parse) function) { parse = function; return {}; }
+  Registration ImplyType(domi::ImplyType) { return {}; }
+};
+}
+#define REGISTER_CUSTOM_OP(name) auto registered = Registration()
+int main(int, char** arguments) {
+  ge::Operator target{};
+  return domi::parse({arguments[1]}, target);
+}
+"""
+
+
+@pytest.mark.skipif(
+    not os.path.exists("/usr/include/nlohmann/json.hpp"), reason="needs nlohmann's JSON header"
+)
+def test_the_plugin_reads_a_dropped_value_as_zero(tmp_path):
+    source = export(affine_model(), tmp_path).folder / "whole_model" / "scale_plugin.cc"
+    (tmp_path / "register").mkdir()
+    (tmp_path / "register" / "register.h").write_text(STAND_IN)
+    subprocess.run(["c++", "-std=c++11", f"-I{tmp_path}", source, "-o", tmp_path / "plugin"], check=True)
+
+    def parsed(*arguments):
+        printed = subprocess.run(
+            [tmp_path / "plugin", *arguments], check=True, capture_output=True, text=True
+        ).stdout
+        return dict(word.split("=") for word in printed.split())
+
+    node = {"attribute": [{"name": "axis"}, {"name": "num_axes", "i": 2}, {"name": "scale_from_blob"}]}
+    assert parsed(json.dumps(node)) == {"axis": "0", "num_axes": "2", "scale_from_blob": "false"}
+    assert parsed() == {"axis": "1", "num_axes": "1", "scale_from_blob": "true"}
