@@ -80,10 +80,15 @@ def _whole_model_files(model: ir.Model, chip: Chip, sizes: Mapping[str, Size]) -
 
 def _earlier_files(folder: Path) -> list[Path]:
     """What an earlier export to this folder wrote."""
+    path = folder / "manifest.json"
+    if not path.is_file():
+        return []
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
-        paths = [folder / name for name in json.loads((folder / "manifest.json").read_bytes())["files"]]
-        return [path for path in paths if path.resolve().is_relative_to(folder.resolve())]
-    return []
+        earlier = json.loads(path.read_bytes())
+        if earlier["producer"] == manifest.PRODUCER:
+            paths = [folder / name for name in earlier["files"]]
+            return [each for each in paths if each.resolve().is_relative_to(folder.resolve())]
+    raise OpfuseError(f"cannot write {path}: it is not from an earlier export; choose another folder")
 
 
 def _write(folder: Path, files: Files, sources: Sequence[Path]) -> None:

@@ -14,6 +14,7 @@ from opfuse.core.operator import Operator
 from opfuse.core.report import Miss
 
 FORMAT_VERSION = 1
+PRODUCER = "opfuse atc"
 MAX_ELEMENTS = 2**31 - 1
 NOT_DEPLOYABLE = "not deployable"
 
@@ -28,7 +29,7 @@ def caveat(operator: Operator) -> str:
 
 
 def too_large(spec: NodeSpec) -> bool:
-    shapes = (tensor.sized(lambda low, _: low) for tensor in (*spec.inputs, *spec.outputs) if tensor)
+    shapes = (tensor.sized(max) for tensor in (*spec.inputs, *spec.outputs) if tensor)
     return any(math.prod(shape) > MAX_ELEMENTS for shape in shapes)
 
 
@@ -96,7 +97,7 @@ def node_record(spec: NodeSpec, chip: Chip, entry: str | None) -> dict[str, Any]
         return {
             **record,
             "status": NOT_DEPLOYABLE,
-            "reason": f"a tensor has more than {MAX_ELEMENTS} elements",
+            "reason": f"a tensor can have more than {MAX_ELEMENTS} elements: narrow --dim",
         }
     return {
         **record,
@@ -118,6 +119,7 @@ def manifest(
 ) -> dict[str, Any]:
     return {
         "format_version": FORMAT_VERSION,
+        "producer": PRODUCER,
         "soc_version": chip.name,
         "chip": {
             "product": str(chip.family),

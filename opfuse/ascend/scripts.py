@@ -38,7 +38,7 @@ expected='
 {expected}
 '
 # An earlier run's files must not pass for this one's.
-rm -f -- $expected
+rm -f -- {OM_FOLDER}/[0-9]*_*.om
 mkdir -p {OM_FOLDER}
 status=0
 {_atc(chip, "--singleop=ops.json", f"--output={OM_FOLDER}")} "$@" || status=$?

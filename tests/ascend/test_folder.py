@@ -89,7 +89,7 @@ def test_the_manifest(tmp_path):
 
 
 def test_a_tensor_that_is_too_large_is_not_deployable(tmp_path):
-    result = export(affine_model(), tmp_path, N=2**30)
+    result = export(affine_model(), tmp_path, N=(1, 2**30))
     assert (result.entries, result.manifest["nodes"][0]["status"]) == ([], "not deployable")
 
 
@@ -106,6 +106,14 @@ def test_output_is_deterministic_and_leaves_nothing_stale(tmp_path):
     for name in "ab":
         export(tiny_lm.build(), tmp_path / name)
     assert contents(tmp_path / "a") == contents(tmp_path / "b")
+
+
+def test_somebody_elses_manifest_is_left_alone(tmp_path):
+    (tmp_path / "manifest.json").write_text('{"files": ["mine.txt"]}')
+    (tmp_path / "mine.txt").touch()
+    with pytest.raises(opfuse.OpfuseError, match="not from an earlier export"):
+        export(affine_model(), tmp_path)
+    assert len(contents(tmp_path)) == 2
 
 
 def test_the_input_is_never_overwritten(tmp_path):

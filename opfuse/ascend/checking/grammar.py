@@ -25,7 +25,7 @@ _SCALARS: dict[str, tuple[type, ...]] = {
 def _fits(value: Any, kind: str) -> bool:
     if kind.startswith("list_"):
         return isinstance(value, list) and all(_fits(each, kind.removeprefix("list_")) for each in value)
-    return type(value) in _SCALARS[kind]
+    return type(value) in _SCALARS[kind] and not (type(value) is int and abs(value) >= 2**64)
 
 
 def _has_fraction(value: Any) -> bool:
@@ -77,7 +77,9 @@ def _check_shape(tensor: dict[str, Any], place: Place) -> None:
         )
     elif any(low < 0 or (high != -1 and high < low) for low, high in ranges):
         (place / "shape_range").error("needs 0 <= low <= high, or a high of -1")
-    elif min(shape, default=0) < -1 or math.prod(map(abs, shape)) > MAX_ELEMENTS:
+    elif (
+        min(shape, default=0) < -1 or math.prod(map(abs, shape)) * math.prod(map(max, ranges)) > MAX_ELEMENTS
+    ):
         (place / "shape").error(f"needs sizes of -1 or more, and {MAX_ELEMENTS} elements at most")
 
 

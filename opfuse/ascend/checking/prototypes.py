@@ -17,12 +17,14 @@ from opfuse.errors import did_you_mean
 
 
 def _facts(tensor: dict[str, Any]) -> Facts | None:
+    """Dynamic dimensions are named after their ranges."""
     if is_absent(tensor):
         return None
     dtype = ir.DataType.__members__.get(
         tensor["type"].upper().replace("FLOAT32", "FLOAT"), ir.DataType.UNDEFINED
     )
-    shape = tuple(dims.unknown() if size == -1 else int(size) for size in tensor["shape"])
+    ranges = iter(tensor.get("shape_range", ()))
+    shape = tuple(dims.named(str(next(ranges))) if size == -1 else int(size) for size in tensor["shape"])
     return Facts(dtype, None if -2 in shape else shape)
 
 
@@ -62,6 +64,14 @@ def _check_outputs(
         got = _facts(tensor)
         if got is not None and (got.dtype != want.dtype or not dims.may_equal(got.shape, want.shape)):
             (place / index).error(f"these inputs give {want}, not {got}")
+        elif got is not None and any(
+            dims.name_of(a) and dims.name_of(b) and a != b
+            for a, b in zip(got.shape or (), want.shape or (), strict=False)
+        ):
+            (place / index / "shape_range").warn(f"these inputs give the ranges {dims.describe(want.shape)}")
+    for index in range(len(expected), len(given)):
+        if given[index]["shape"] not in ([0], [1]):
+            (place / index).error("these inputs leave this output unused, so its shape must be [0]")
 
 
 def check_prototype(entry: dict[str, Any], chip: Chip | None, place: Place) -> None:
