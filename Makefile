@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find custom_ops/kernels -type f)
 
-.PHONY: demo test test-install lint bench bench-models clean
+.PHONY: demo test test-install test-sanitized lint bench bench-models clean
 
 demo: $(VENV)/.core
 	$(BIN)/opfuse demo -o opfuse-demo
@@ -14,6 +14,9 @@ test: $(VENV)/.test
 
 test-install: $(VENV)/.test
 	$(BIN)/python -m pytest -q -m install
+
+test-sanitized: $(VENV)/.test
+	$(BIN)/python -m pytest -q -m sanitized
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

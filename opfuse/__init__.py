@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from opfuse.optimizer import Result, expand, optimize
     from opfuse.runtime.library import library_path
     from opfuse.runtime.session import InferenceSession
+    from opfuse.verification import verify
 
     __version__: str
 
@@ -26,6 +27,7 @@ __all__ = [
     "library_path",
     "ops",
     "optimize",
+    "verify",
 ]
 
 # Importing onnx takes a second, which `opfuse --help` should not pay.
@@ -37,6 +39,7 @@ _HOMES = {
     "export_atc": "opfuse.deployment",
     "library_path": "opfuse.runtime.library",
     "optimize": "opfuse.optimizer",
+    "verify": "opfuse.verification",
 }
 
 if not TYPE_CHECKING:

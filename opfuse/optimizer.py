@@ -1,5 +1,6 @@
 """The whole job: load, infer, rewrite, verify."""
 
+import dataclasses
 import functools
 import os
 from collections import Counter
@@ -9,7 +10,7 @@ import onnx
 import onnx_ir as ir
 
 from opfuse import passes as all_passes
-from opfuse.core import bodies, graphs, io
+from opfuse.core import bodies, graphs, interface, io, progress
 from opfuse.core.driver import Driver
 from opfuse.core.facts import Array
 from opfuse.core.inference import infer
@@ -35,6 +36,7 @@ class Result:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model, with a data file beside it if the source had one or it is over 2 GB."""
+        progress.step(f"Writing {path}")
         current = self._serialized.with_proto(self.model) if "model" in vars(self) else self._serialized
         current.save(path)
 
@@ -81,6 +83,7 @@ def rewrite(
     """Fuse a loaded model in place. The report's verdict is left to the caller."""
     chosen, rules = find_target(target), all_passes.select(passes, skip)
     before = _count_operators(model)
+    progress.step("Inferring shapes")
     stale = infer(model)
     fused_nodes(model.graph)  # refuses illegal ones
     driver = Driver(model, chosen.objection)
@@ -107,21 +110,31 @@ def optimize(
     skip: Iterable[str] = (),
     verify: bool = True,
     inputs: Mapping[str, Array] | None = None,
+    dims: Mapping[str, int] | None = None,
 ) -> Result:
     """Fuse every site that is proven safe. The source is never changed.
 
     `target` is generic, cpu, or an ATC soc_version. `passes` and `skip` name rules (see `opfuse info`).
     With `verify`, both models run on `inputs`, or on generated ones, and a difference raises
-    CheckFailedError.
+    CheckFailedError. `dims` fixes input dimensions, in the result too, so that more can be proven.
     """
+    progress.step("Reading the model")
     model = io.load(path_or_model_proto)
+    interface.fix_dimensions(model, dims or {})
+    if verify and inputs is not None:
+        inputs = interface.conform(model, inputs)
     report = rewrite(model, target, passes, skip)
-    if verify and report.before == report.after:
+    if dims:
+        sizes = ", ".join(f"{name}={size}" for name, size in dims.items())
+        report = dataclasses.replace(
+            report, notes=[*report.notes, f"The result takes only inputs with {sizes}."]
+        )
+    if verify and not report.fused and report.before == report.after:
         report = report.with_verdict(Verdict("skipped", "nothing changed"))
     elif verify:
         from opfuse import verification  # the only part that needs ONNX Runtime
 
-        report = report.with_verdict(verification.verify(path_or_model_proto, model, inputs))
+        report = report.with_verdict(verification.verify_rewrite(path_or_model_proto, model, inputs))
     return Result(model, report)
 
 

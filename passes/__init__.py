@@ -34,5 +34,5 @@ def _names(given: str | Iterable[str]) -> set[str]:
 
 def select(passes: str | Iterable[str] | None = None, skip: str | Iterable[str] = ()) -> list[Rule]:
     """The rules to run, in their own order. The name `default` stands for all that are on by default."""
-    chosen = _names("default" if passes is None else passes) - _names(skip)
+    chosen = _names("default" if passes is None else passes) - _names(skip or ())
     return [rule for rule in RULES.values() if rule.name in chosen]

@@ -14,7 +14,7 @@ from opfuse.core.inference import stored_tensor
 from opfuse.core.inference.call import Call
 from opfuse.core.operator import DOMAIN, FusedNode
 from opfuse.core.patterns import Match, Op, Var
-from opfuse.core.rules import Declined, Replacement, other_reader, rule, surviving_reader
+from opfuse.core.rules import WITHOUT_THAT_READER, Declined, Replacement, other_reader, rule, surviving_reader
 from opfuse.core.sizes import Ruler
 from opfuse.custom_ops.linear_online_max_sum import LINEAR_ONLINE_MAX_SUM
 from opfuse.custom_ops.online_max_sum import ONLINE_MAX_SUM, WHOLE_VOCABULARY
@@ -170,13 +170,11 @@ def fuse_head(match: Match, b: Builder) -> Replacement | Declined:
     old = match.root.outputs
     replacement = Ruler(b, hidden, head.hidden, weight).for_shape_readers([*path.values, weight])
     if reader := surviving_reader(path.values, {**replacement, **{value: value for value in old}}):
-        return Declined(f"the logits are needed in full anyway: they are also {reader}")
+        return Declined(f"the logits are needed in full anyway: they are also {reader}", WITHOUT_THAT_READER)
     shard, target, classes = FusedNode.of(match.root).attributes, match["target"], path.logits.classes
     if shard["vocab_end_index"] == WHOLE_VOCABULARY:
         if not isinstance(classes, int):
-            return Declined(
-                "the vocabulary size is not fixed", "give the weight a fixed shape when exporting"
-            )
+            return Declined("the vocabulary size is not fixed", "fix it with --dim")
         shard, target = {**shard, "vocab_end_index": classes}, _checked(b, target, classes)
     operands = b.as_matrix(head.hidden), _by_classes(b, weight, product), target, head.bias
     return {**dict(zip(old, b.fused(LINEAR_ONLINE_MAX_SUM, *operands, **shard), strict=False)), **replacement}

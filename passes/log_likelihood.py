@@ -8,7 +8,14 @@ from opfuse.core import graphs, views
 from opfuse.core.builder import Builder
 from opfuse.core.facts import FLOAT32, dtype_of, known_shape
 from opfuse.core.patterns import Match, Var, op
-from opfuse.core.rules import Declined, Replacement, decline_unless_float, rule, surviving_reader
+from opfuse.core.rules import (
+    WITHOUT_THAT_READER,
+    Declined,
+    Replacement,
+    decline_unless_float,
+    rule,
+    surviving_reader,
+)
 from opfuse.core.sizes import Ruler
 from opfuse.custom_ops.cross_entropy_loss import CROSS_ENTROPY_LOSS
 from opfuse.custom_ops.online_max_sum import ONLINE_MAX_SUM
@@ -100,5 +107,7 @@ def fuse_likelihood(match: Match, b: Builder) -> Replacement | Declined:
         }
     replacement |= ruler.for_shape_readers(formula.wide)
     if reader := surviving_reader(formula.wide, replacement):
-        return Declined(f"the log-probabilities are needed in full anyway: they are also {reader}")
+        return Declined(
+            f"the log-probabilities are needed in full anyway: they are also {reader}", WITHOUT_THAT_READER
+        )
     return replacement

@@ -92,7 +92,7 @@ def fuse_tail(match: Match, b: Builder) -> Replacement | Declined:
     ):
         return Declined(
             "the maximum, the sum and the predicted logit are not proven to have the same rows",
-            "give the logits and the labels the same dimension names when exporting",
+            "give the logits and the labels the same dimension names when exporting, or fix both with --dim",
         )
 
     shared = _as_rows(b, total), _as_rows(b, match["predicted"]), None, None

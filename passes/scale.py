@@ -5,7 +5,14 @@ import onnx_ir as ir
 from opfuse.core.builder import Builder
 from opfuse.core.facts import known_shape, shape_of
 from opfuse.core.patterns import Match, Var, op
-from opfuse.core.rules import Declined, Replacement, decline_unless_float, other_reader, rule
+from opfuse.core.rules import (
+    WITHOUT_THAT_READER,
+    Declined,
+    Replacement,
+    decline_unless_float,
+    other_reader,
+    rule,
+)
 from opfuse.core.sizes import Ruler
 from opfuse.passes.support.windows import PRODUCT, build_scale, fit_to_window, scale_window, window_of
 
@@ -47,7 +54,9 @@ def fuse_scale(match: Match, b: Builder) -> Replacement | Declined:
     inner = [node.outputs[0] for node in match.nodes[1:]]
     for value in inner:
         if reader := other_reader(value, match.nodes):
-            return Declined(f"the product is also {reader}, so the Mul would have to stay")
+            return Declined(
+                f"the product is also {reader}, so the Mul would have to stay", WITHOUT_THAT_READER
+            )
     replacement = Ruler(b, x).for_shape_readers(inner)
     scale = fit_to_window(b, match["scale"], x, window, negate="minus product" in match)
     bias = fit_to_window(b, bias, x, window, negate="minus bias" in match)

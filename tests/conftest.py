@@ -1,5 +1,9 @@
+from pathlib import Path
+
 import onnxruntime
 from hypothesis import HealthCheck, settings
+
+from opfuse.runtime import library
 
 settings.register_profile(
     "seeded",
@@ -11,3 +15,13 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 onnxruntime.set_default_logger_severity(4)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--kernels", type=Path, help="test this build of the kernel library")
+
+
+def pytest_configure(config):
+    if path := config.getoption("--kernels"):
+        find = library.find
+        library.find = lambda name: path if name == "kernels" else find(name)

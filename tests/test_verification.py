@@ -2,8 +2,13 @@ import numpy as np
 import pytest
 
 import opfuse
+from opfuse.core import io
+from opfuse.core.inference import infer
+from opfuse.models import tiny_lm
 from opfuse.passes import scale
+from opfuse.verification import verifier
 from opfuse.verification.comparison import compare
+from opfuse.verification.inputs import TRIALS, generate
 from support import affine_model, model, normal
 
 
@@ -28,15 +33,82 @@ def test_a_wrong_rewrite_is_caught():
     assert opfuse.optimize(affine_model(), verify=False).report.verification.status == "skipped"
 
 
-@pytest.mark.parametrize(
-    "tail",
-    ["y = vendor.Thing(a)", "r = RandomNormalLike(a) y = Add(a, r)", "z = Sub(a, a) y = Div(z, z)"],
-)
-def test_no_pass_is_claimed_for_outputs_that_cannot_be_compared(tail):
-    original = model(
-        f"(float[2, 3] x) => (float[2, 3] y) {{ p = Mul(x, s) a = Add(p, s) {tail} }}", s=normal(3)
-    )
+def with_tail(tail, **weights):
+    graph = f"(float[N, 3] x) => (float[N, 3] y) {{ p = Mul(x, s) a = Add(p, s) {tail} }}"
+    return model(graph, **{"s": normal(3), **weights})
+
+
+INCOMPARABLE = ["y = vendor.Thing(a)", "r = RandomNormalLike(a) y = Add(a, r)", "z = Sub(a, a) y = Div(z, z)"]
+
+
+@pytest.mark.parametrize("tail", INCOMPARABLE)
+def test_sites_are_checked_alone_when_the_model_cannot_be(tail):
+    verdict = opfuse.optimize(with_tail(tail)).report.verification
+    assert (verdict.status, verdict.scope, verdict.errors) == ("passed", "sites", {"a": 0})
+    assert "whole model was not compared" in str(verdict)
+
+
+@pytest.mark.parametrize("tail", INCOMPARABLE)
+@pytest.mark.usefixtures("broken_rule")
+def test_a_wrong_site_is_caught_alone(tail):
+    with pytest.raises(opfuse.CheckFailedError, match="site Add 'a' is off"):
+        opfuse.optimize(with_tail(tail))
+
+
+def test_a_model_that_is_too_large_is_checked_by_sites(monkeypatch):
+    monkeypatch.setattr(verifier, "available_bytes", lambda: 1)
+    verdict = opfuse.optimize(tiny_lm.build()).report.verification
+    assert (verdict.status, verdict.scope, "too large" in verdict.detail) == ("passed", "sites", True)
+
+
+def test_no_pass_is_claimed_for_a_site_that_shows_nothing():
+    original = with_tail("y = Identity(a)", s=np.full(3, np.nan, np.float32))
     assert opfuse.optimize(original).report.verification.status == "not possible"
+
+
+@pytest.mark.usefixtures("broken_rule")
+def test_the_first_site_that_differs_is_named():
+    body = """q = Mul(x, s) h = Add(q, zero) r = Relu(h) p = Mul(r, s) a = Add(p, s)
+        t = Tanh(a) u = Mul(t, s) y = Add(u, s)"""
+    original = model(f"(float[N, 3] x) => (float[N, 3] y) {{ {body} }}", s=normal(3), zero=0 * normal(3))
+    with pytest.raises(opfuse.CheckFailedError, match="first site that differs is Add 'a'"):
+        opfuse.optimize(original)
+
+
+@pytest.mark.usefixtures("broken_rule")
+def test_a_site_in_a_branch_is_named():
+    branches = """then_branch = one() => (float[N, 3] a) { p = Mul(x, s) a = Add(p, s) },
+        else_branch = two() => (float[N, 3] b) { b = Neg(x) }"""
+    original = model(
+        f"(float[N, 3] x) => (float[N, 3] y) {{ y = If(yes) <{branches}> }}", s=normal(3), yes=True
+    )
+    with pytest.raises(opfuse.CheckFailedError, match="site Add 'a'"):
+        opfuse.optimize(original)
+
+
+def test_generated_inputs_vary_and_labels_span_their_range():
+    loaded = io.load(opfuse.optimize(tiny_lm.build(), verify=False).model)
+    infer(loaded)
+    feeds = [generate(loaded.graph.inputs, trial) for trial in TRIALS[:2]]
+    assert len({size for feed in feeds for size in feed["labels"].shape}) == 4
+    for array in feeds[1].values():
+        assert tiny_lm.VOCABULARY / 2 < array.max() < tiny_lm.VOCABULARY
+
+
+@pytest.mark.parametrize("tail", ["y = Add(a, k)", "v = vendor.Thing(a) y = Add(v, k)"])
+def test_two_files_that_differ_in_a_weight(tail):
+    fused = opfuse.optimize(with_tail(tail, k=normal(3))).model
+    assert opfuse.verify(with_tail(tail, k=normal(3)), fused).status == "passed"
+    try:
+        verdict = opfuse.verify(with_tail(tail, k=normal(3, seed=1)), fused)
+    except opfuse.CheckFailedError:
+        return
+    assert (verdict.status, "vendor" in tail) == ("not possible", True)
+
+
+def test_two_files_with_other_interfaces():
+    with pytest.raises(opfuse.CheckFailedError, match="different inputs"):
+        opfuse.verify(affine_model(), tiny_lm.build())
 
 
 @pytest.mark.parametrize(

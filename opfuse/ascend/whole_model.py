@@ -30,7 +30,7 @@ def input_shape(model: ir.Model, sizes: Mapping[str, Size]) -> str:
     """The value of `--input_shape`, or nothing if the model's own shapes are fixed."""
 
     def spell(dim: dims.Dim) -> str:
-        size = dim if isinstance(dim, int) else sizes.get(dims.name_of(dim) or "", DYNAMIC)
+        size = dim if isinstance(dim, int) else sizes.get(dims.handle_of(dim) or "", DYNAMIC)
         return str(size) if isinstance(size, int) else "-1" if size[1] == DYNAMIC else f"{size[0]}~{size[1]}"
 
     shapes = {value.name: declared(value).shape or () for value in interface.required_inputs(model)}

@@ -1,14 +1,27 @@
 """Each command's arguments and output."""
 
+import contextlib
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 import opfuse
-from opfuse.cli.options import Model, OutputModel, Passes, Skip, Target, parse_dims
-from opfuse.cli.output import say, show_counts
-from opfuse.errors import OpfuseError
+from opfuse.cli.options import (
+    FUSED,
+    Inputs,
+    Model,
+    Original,
+    OutputModel,
+    Passes,
+    Sizes,
+    Skip,
+    Target,
+    parse_dims,
+    parse_sizes,
+)
+from opfuse.cli.output import say, show_counts, showing_progress
+from opfuse.errors import CheckFailedError, OpfuseError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -51,26 +64,82 @@ def optimize(
     no_verify: Annotated[
         bool, typer.Option("--no-verify", help="Do not run and compare the models.")
     ] = False,
-    inputs: Annotated[Path | None, typer.Option(metavar="IN.npz", help="Verify on these inputs.")] = None,
-    report: Annotated[Path | None, typer.Option(metavar="R.json", help="Also write the report.")] = None,
+    inputs: Inputs = None,
+    report: Annotated[
+        Path | None, typer.Option(metavar="R.json|R.html", help="Also write the report.")
+    ] = None,
+    dim: Sizes = None,
 ) -> None:
     """Fuse a model, check that its outputs stay the same, and write it."""
     from opfuse.core.io import arrays, atomic
 
-    if report is not None and report.suffix.lower() != ".json":
-        raise OpfuseError(f"--report {report}: the name must end in .json")
+    if report is not None and report.suffix.lower() not in (".json", ".html", ".htm"):
+        raise OpfuseError(f"--report {report}: the name must end in .json or .html")
     if report is not None and report.resolve() in (model.resolve(), output.resolve()):
         raise OpfuseError(f"--report {report} would overwrite the model; give it another name")
     if inputs is not None and no_verify:
         raise OpfuseError("--inputs is for verifying, so it cannot go with --no-verify")
-    feed = None if inputs is None else arrays.read_npz(inputs)
-    result = opfuse.optimize(model, target, passes, skip, verify=not no_verify, inputs=feed)
-    result.save(output)
-    if report is not None:
-        atomic.write_text(report, result.report.to_json())
+    with showing_progress(), contextlib.ExitStack() as stack:
+        feed = None if inputs is None else arrays.read_npz(inputs)
+        result = opfuse.optimize(model, target, passes, skip, not no_verify, feed, parse_sizes(dim))
+        if report is not None:  # it lands only if the model does
+            text = result.report.to_json() if report.suffix.lower() == ".json" else result.report.to_html()
+            [file] = stack.enter_context(atomic.replacing(report))
+            file.write(text.encode(errors="replace"))
+            file.flush()
+        result.save(output)
     show_counts(result.report.before, result.report.after)
     say(result.report)
     say(f"Wrote {output}")
+
+
+@app.command()
+def inspect(
+    model: Model,
+    target: Target = "generic",
+    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+    passes: Passes = None,
+    skip: Skip = "",
+    dim: Sizes = None,
+) -> None:
+    """Say what would be fused, what would not, and why. Nothing is run or written."""
+    with showing_progress():
+        report = opfuse.optimize(model, target, passes, skip, verify=False, dims=parse_sizes(dim)).report
+    if as_json:
+        print(report.to_json(), end="")
+    else:
+        show_counts(report.before, report.after)
+        say(report.decisions())
+
+
+@app.command()
+def verify(
+    original: Original, fused: Annotated[Path, FUSED], inputs: Inputs = None, dim: Sizes = None
+) -> None:
+    """Check that two models give the same outputs."""
+    from opfuse.core.io import arrays
+
+    with showing_progress():
+        feed = None if inputs is None else arrays.read_npz(inputs)
+        verdict = opfuse.verify(original, fused, feed, parse_sizes(dim))
+    if verdict.status != "passed":
+        raise CheckFailedError(str(verdict))
+    say(verdict)
+
+
+@app.command()
+def bench(
+    original: Original,
+    fused: Annotated[Path | None, FUSED] = None,
+    dim: Sizes = None,
+    threads: Annotated[int, typer.Option(min=0, help="Threads per session; 0 is ONNX Runtime's choice.")] = 0,
+    inputs: Inputs = None,
+    seconds: Annotated[float, typer.Option(min=0, help="How long to time both.")] = 3,
+) -> None:
+    """Time a model against its fused form, in turns, and measure the peak memory of each."""
+    from opfuse.cli.bench import run_bench
+
+    run_bench(original, fused, parse_sizes(dim), inputs, threads, seconds)
 
 
 @app.command()
@@ -100,8 +169,9 @@ def run(
 @app.command()
 def expand(model: Model, output: OutputModel) -> None:
     """Turn fused nodes back into standard ONNX."""
-    result = opfuse.expand(model)
-    result.save(output)
+    with showing_progress():
+        result = opfuse.expand(model)
+        result.save(output)
     show_counts(result.report.before, result.report.after)
     say(f"Wrote {output}")
 
@@ -121,7 +191,8 @@ def atc(
     """Write a folder that Ascend's ATC compiles, with tests and definitions for each operator."""
     from opfuse.cli.ascend import show_export
 
-    export = opfuse.export_atc(model, output, soc, parse_dims(dim), whole_model)
+    with showing_progress():
+        export = opfuse.export_atc(model, output, soc, parse_dims(dim), whole_model)
     show_export(export)
     if compile_now:
         export.compile()

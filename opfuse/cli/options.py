@@ -9,6 +9,8 @@ import typer
 from opfuse.errors import OpfuseError
 
 Model = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file.", show_default=False)]
+Original = Annotated[Path, typer.Argument(metavar="ORIGINAL", help="The model before fusing.")]
+FUSED = typer.Argument(metavar="FUSED", help="The model after fusing.", show_default=False)
 OutputModel = Annotated[Path, typer.Option("-o", "--output", help="Where to write the model.")]
 Target = Annotated[
     str,
@@ -22,6 +24,10 @@ Passes = Annotated[
     typer.Option(metavar="A,B", help="Run only these passes; 'default' stands for the usual ones."),
 ]
 Skip = Annotated[str, typer.Option(metavar="A,B", help="Leave these passes out.", show_default=False)]
+Sizes = Annotated[
+    list[str] | None, typer.Option("--dim", metavar="NAME=N", help="Fix an input dimension; repeat for more.")
+]
+Inputs = Annotated[Path | None, typer.Option(metavar="IN.npz", help="Use these inputs, not generated ones.")]
 
 
 def parse_dims(options: list[str] | None) -> dict[str, int | tuple[int, int]]:
@@ -37,4 +43,13 @@ def parse_dims(options: list[str] | None) -> dict[str, int | tuple[int, int]]:
         size = (low, high) if found[3] and low != high else low
         if sizes.setdefault(name, size) != size:
             raise OpfuseError(f"--dim {name} is given twice, with different sizes")
+    return sizes
+
+
+def parse_sizes(options: list[str] | None) -> dict[str, int]:
+    sizes = {}
+    for name, size in parse_dims(options).items():
+        if not isinstance(size, int):
+            raise OpfuseError(f"--dim {name}: only `opfuse atc` takes a range; write {name}=N")
+        sizes[name] = size
     return sizes

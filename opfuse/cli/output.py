@@ -1,13 +1,16 @@
 """Printing. A model's names are shown as plain text, never as markup or terminal codes."""
 
+import contextlib
 import re
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
+
+from opfuse.core import progress
 
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 
@@ -20,6 +23,20 @@ def _plain(text: object) -> str:
 
 def say(text: object = "", style: str = "") -> None:
     Console(soft_wrap=True).print(Text(_plain(text), style))
+
+
+@contextlib.contextmanager
+def showing_progress() -> Iterator[None]:
+    """A spinner with the current step, on a terminal only."""
+    if not sys.stderr.isatty():
+        yield
+        return
+    with Console(stderr=True).status("Starting") as status:
+        token = progress.listener.set(lambda text: status.update(Text(_plain(text))))
+        try:
+            yield
+        finally:
+            progress.listener.reset(token)
 
 
 def complain(text: object) -> None:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import itertools
 import math
 import weakref
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from typing import TypeAlias
 
 _MAX_TERMS = 16
@@ -20,14 +20,16 @@ _interned: weakref.WeakValueDictionary[Hashable, _Symbol] = weakref.WeakValueDic
 class _Symbol:
     """A named size, an unknown, or a function of other dimensions that is no polynomial."""
 
-    __slots__ = ("__weakref__", "kind", "name", "nonnegative", "operands", "serial")
+    __slots__ = ("__weakref__", "handle", "kind", "name", "nonnegative", "operands", "serial")
 
     def __init__(
-        self, kind: str, nonnegative: bool, name: str | None = None, operands: frozenset[Dim] = frozenset()
+        self, kind: str, nonnegative: bool, name: str | None = None, operands: Collection[Dim] = ()
     ) -> None:
         self.kind = kind
         self.nonnegative = nonnegative
         self.name = name
+        # What `--dim` calls it.
+        self.handle = name
         self.operands = operands
         self.serial = next(_serials)
 
@@ -120,16 +122,18 @@ def _symmetric(kind: str, operands: Iterable[Dim], nonnegative: bool) -> Expr:
 
 def _operands(kind: str, dim: Dim) -> frozenset[Dim]:
     symbol = _alone(dim)
-    return symbol.operands if symbol and symbol.kind == kind else frozenset([dim])
+    return frozenset(symbol.operands) if symbol and symbol.kind == kind else frozenset([dim])
 
 
 def named(name: str) -> Expr:
     return _shared(name, _Symbol("named", True, name))
 
 
-def unknown() -> Expr:
+def unknown(handle: str | None = None) -> Expr:
     """A size that equals no other."""
-    return Expr({(_Symbol("unknown", True),): 1})
+    symbol = _Symbol("unknown", True)
+    symbol.handle = handle
+    return Expr({(symbol,): 1})
 
 
 def unknown_integer() -> Expr:
@@ -140,6 +144,23 @@ def unknown_integer() -> Expr:
 def name_of(dim: Dim) -> str | None:
     symbol = _alone(dim)
     return symbol.name if symbol else None
+
+
+def handle_of(dim: Dim) -> str | None:
+    symbol = _alone(dim)
+    return symbol.handle if symbol else None
+
+
+def evaluate(dim: Dim, size_of: Callable[[Dim], int]) -> int:
+    """The dimension's value, given that of each named or unknown size."""
+
+    def value(symbol: _Symbol) -> int:
+        operands = [evaluate(each, size_of) for each in symbol.operands]
+        if symbol.kind == "divide":
+            return int(operands[0] / (operands[1] or 1))
+        return (min if symbol.kind == "min" else max)(operands) if operands else size_of(Expr({(symbol,): 1}))
+
+    return sum(weight * math.prod(map(value, factors)) for factors, weight in _terms(dim).items())
 
 
 def is_unknown(dim: Dim) -> bool:
@@ -173,7 +194,9 @@ def divide(a: Dim, b: Dim) -> Dim:
     exact = _divide_exactly(a, b)
     if exact is not None:
         return exact
-    return _shared(("divide", a, b), _Symbol("divide", is_nonnegative(a) and is_nonnegative(b)))
+    return _shared(
+        ("divide", a, b), _Symbol("divide", is_nonnegative(a) and is_nonnegative(b), operands=(a, b))
+    )
 
 
 def _divide_exactly(a: Dim, b: Dim) -> Dim | None:

@@ -1,15 +1,15 @@
 """Runs rules over a model and keeps the record of what each decided."""
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
 
-from opfuse.core import graphs
+from opfuse.core import graphs, progress
 from opfuse.core.builder import Builder
 from opfuse.core.editing import Edit, Editor
 from opfuse.core.names import Names
 from opfuse.core.operator import DOMAIN, FusedNode
+from opfuse.core.recording import record
 from opfuse.core.report import Fusion, Miss
 from opfuse.core.rules import Declined, Rule
 
@@ -45,6 +45,7 @@ class Driver:
     def run(self, rules: Sequence[Rule], include_dead: bool = False) -> None:
         """One sweep per rule. Nodes whose results nobody reads are passed over, unless `include_dead`."""
         for rule in rules:
+            progress.step(f"Running the pass {rule.name}")
             root_types = rule.pattern.root_types
             for graph in graphs.graphs_within(self._model.graph):
                 roots = [node for node in graph if node.op_type in root_types and node.outputs]
@@ -75,7 +76,7 @@ class Driver:
             if isinstance(outcome, Edit):
                 self._model.ir_version = max(self._model.ir_version, _IR_WITH_FREE_INITIALIZERS)
                 self._reshapes.update((node, None) for node in outcome.added if graphs.is_op(node, "Reshape"))
-                self.fusions.append(_record(rule, site, outcome))
+                self.fusions.append(record(rule.name, site, outcome))
                 return
             builder.discard()
             earlier = self._declined.get(root)
@@ -93,12 +94,3 @@ class Driver:
             if objection := self._gate(fused):
                 return objection
         return None
-
-
-def _record(rule: Rule, site: str, edit: Edit) -> Fusion:
-    return Fusion(
-        rule.name,
-        site,
-        tuple(node.op_type for node in edit.added if node.domain == DOMAIN),
-        dict(Counter(node.op_type for node in reversed(edit.removed) if node.op_type != "Constant")),
-    )

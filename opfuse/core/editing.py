@@ -22,7 +22,9 @@ _DECLARED_BY_US = "opfuse.declared"
 @dataclass(frozen=True)
 class Edit:
     added: list[ir.Node]
-    removed: list[ir.Node]
+    # Each removed node, with the values that it read.
+    removed: dict[ir.Node, list[ir.Value]]
+    replaced: list[ir.Value]
 
 
 class Editor:
@@ -75,7 +77,8 @@ class Editor:
         removed = self._remove_dead([*replacement, *replacement.values()])
         return Edit(
             [node for node in builder.nodes if node.graph is not None],
-            [node for node in removed if node not in builder.nodes],
+            {node: read for node, read in removed.items() if node not in builder.nodes},
+            list(replacement),
         )
 
     def skip_round_trip(self, reshape: ir.Node) -> None:
@@ -136,9 +139,9 @@ class Editor:
                     declare(value)  # ONNX Runtime cannot infer through a custom op
         self._graph.extend(builder.nodes)
 
-    def _remove_dead(self, pending: list[ir.Value]) -> list[ir.Node]:
+    def _remove_dead(self, pending: list[ir.Value]) -> dict[ir.Node, list[ir.Value]]:
         """Remove what only these values needed. What was dead before stays, and so does any foreign node."""
-        removed = []
+        removed = {}
         while pending:
             value = pending.pop()
             node, graph = value.producer(), value.graph
@@ -148,10 +151,10 @@ class Editor:
                 if value.is_initializer() and not value.is_graph_input():
                     del graph.initializers[value.name or ""]
             elif node.graph is not None and _is_pure(node) and not any(map(graphs.is_used, node.outputs)):
-                pending.extend(graphs.values_read(node))
+                removed[node] = list(graphs.values_read(node))
+                pending.extend(removed[node])
                 graphs.disconnect(node)
                 graph.remove(node)
-                removed.append(node)
         return removed
 
 

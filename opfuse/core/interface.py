@@ -16,16 +16,33 @@ def required_inputs(model: ir.Model) -> list[ir.Value]:
 
 
 def dimension_names(model: ir.Model) -> list[str]:
+    """The inputs' dynamic dimensions. One without a name goes by its place, such as `x[2]`."""
     sizes = (dim for value in model.graph.inputs for dim in declared(value).shape or ())
-    return list(dict.fromkeys(filter(None, map(dims.name_of, sizes))))
+    return list(dict.fromkeys(filter(None, map(dims.handle_of, sizes))))
 
 
 def check_dimension_names(model: ir.Model, given: Iterable[str]) -> None:
     known = dimension_names(model)
     for name in given:
         if name not in known:
-            have = f"they have {', '.join(known)}" if known else "they have no named dimensions"
+            have = f"they have {', '.join(known)}" if known else "they have no dynamic dimensions"
             raise OpfuseError(f"the inputs have no dimension '{name}'{did_you_mean(name, known)}; {have}")
+
+
+def fix_dimensions(model: ir.Model, sizes: Mapping[str, int]) -> None:
+    """Write sizes into the inputs, so that a runtime refuses any others."""
+    check_dimension_names(model, sizes)
+    for name, size in sizes.items():
+        if not isinstance(size, int) or size < 1:
+            raise OpfuseError(f"the dimension '{name}' needs one size of 1 or more, not {size!r}")
+    for value in model.graph.inputs:
+        handles = [dims.handle_of(dim) for dim in declared(value).shape or ()]
+        if value.shape is not None and not sizes.keys().isdisjoint(handles):
+            fixed = value.shape.copy(frozen=False)
+            for axis, handle in enumerate(handles):
+                if handle is not None and handle in sizes:
+                    fixed[axis] = sizes[handle]
+            value.shape = fixed
 
 
 def _cast_exactly(name: str, array: Array, dtype: ir.DataType) -> Array:
@@ -49,6 +66,8 @@ def _cast_exactly(name: str, array: Array, dtype: ir.DataType) -> Array:
 
 def conform(model: ir.Model, arrays: Mapping[str, Array]) -> dict[str, Array]:
     """The arrays as inputs for the model. A dtype is converted only where no value changes."""
+    if not isinstance(arrays, Mapping):
+        raise OpfuseError(f"the inputs must be a dict of arrays by name, not a {type(arrays).__name__}")
     inputs = {value.name or "": value for value in model.graph.inputs}
     for name in arrays:
         if name not in inputs:
@@ -58,11 +77,19 @@ def conform(model: ir.Model, arrays: Mapping[str, Array]) -> dict[str, Array]:
     if missing := [value.name or "" for value in required_inputs(model) if value.name not in arrays]:
         raise OpfuseError(f"no array is given for the input {', '.join(map(repr, missing))}")
     result = {}
+    sizes: dict[str, tuple[str, int]] = {}
     for name, given in arrays.items():
         facts, array = declared(inputs[name]), np.asarray(given)
         if not dims.may_equal(facts.shape, array.shape):
             raise OpfuseError(
                 f"the input '{name}' must have shape {dims.describe(facts.shape)}, not {list(array.shape)}"
             )
+        for dim, size in zip(facts.shape or (), array.shape, strict=False):
+            label = dims.name_of(dim)
+            if label and sizes.setdefault(label, (name, size))[1] != size:
+                other, known = sizes[label]
+                raise OpfuseError(
+                    f"the dimension '{label}' is {size} in the input '{name}' but {known} in '{other}'"
+                )
         result[name] = array if facts.dtype is None else _cast_exactly(name, array, facts.dtype)
     return result

@@ -1,14 +1,24 @@
 """What was fused, what was not, and why."""
 
 import json
-from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
+from opfuse.core.dims import Dim
 from opfuse.errors import counted
 
 FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Box:
+    """One node or tensor in the picture of a site."""
+
+    label: str
+    kind: Literal["tensor", "standard", "fused"]
+    # The boxes that it reads, by their place in the picture.
+    sources: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -17,8 +27,28 @@ class Fusion:
     # The name of the last node of the site, in the original model.
     node: str
     operators: tuple[str, ...]
-    # How many nodes of each type the site no longer needs.
+    # How many nodes of each type the site no longer needs, and their names.
     replaced: Mapping[str, int]
+    replaced_nodes: tuple[str, ...] = ()
+    # The float tensors that are no longer computed; a formula where their sizes are dynamic.
+    bytes_removed: Dim = 0
+    before: tuple[Box, ...] = field(default=(), repr=False)
+    after: tuple[Box, ...] = field(default=(), repr=False)
+
+    @property
+    def result(self) -> str:
+        return " + ".join(dict.fromkeys(self.operators)) or "standard nodes"
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            **{name: getattr(self, name) for name in ("rule", "node")},
+            "operators": list(self.operators),
+            "replaced": dict(self.replaced),
+            "replaced_nodes": list(self.replaced_nodes),
+            "bytes_removed": self.bytes_removed
+            if isinstance(self.bytes_removed, int)
+            else str(self.bytes_removed),
+        }
 
 
 @dataclass(frozen=True)
@@ -39,13 +69,21 @@ class Verdict:
 
     status: Literal["passed", "skipped", "not possible"]
     detail: str = ""
-    # The largest absolute difference in each output.
+    # The largest absolute difference in each output, or at each site.
     errors: Mapping[str, float] | None = None
+    scope: Literal["model", "sites", ""] = ""
 
     def __str__(self) -> str:
-        if self.status == "passed":
-            return f"Verified: {self.detail}"
-        return f"Not verified: {self.detail}"
+        lines = [f"{'Verified' if self.status == 'passed' else 'Not verified'}: {self.detail}"]
+        if self.scope == "model":
+            lines += [f"  {name}: worst error {error:.2g}" for name, error in (self.errors or {}).items()]
+        return "\n".join(lines)
+
+
+def describe_bytes(size: Dim) -> str:
+    if isinstance(size, int) and size >= 1 << 20:
+        return f"{size / (1 << 20):.1f} MiB"
+    return f"{size} bytes"
 
 
 @dataclass(frozen=True)
@@ -62,34 +100,62 @@ class Report:
     def with_verdict(self, verdict: Verdict) -> "Report":
         return replace(self, verification=verdict)
 
+    def grouped_fusions(self) -> list[list[Fusion]]:
+        """Sites of one kind together."""
+        groups: dict[object, list[Fusion]] = {}
+        for fusion in self.fused:
+            groups.setdefault((fusion.rule, fusion.operators, *sorted(fusion.replaced.items())), []).append(
+                fusion
+            )
+        return list(groups.values())
+
     def grouped_misses(self) -> list[list[Miss]]:
         """Declined sites with the same reason together, near misses first."""
-        groups: dict[tuple[str, str], list[Miss]] = {}
+        groups: dict[tuple[str, str, str], list[Miss]] = {}
         for miss in self.declined:
-            groups.setdefault((miss.rule, miss.reason), []).append(miss)
+            groups.setdefault((miss.rule, miss.reason, miss.hint), []).append(miss)
         return sorted(groups.values(), key=lambda group: (group[0].lookalike, -len(group)))
 
     def to_dict(self) -> dict[str, Any]:
-        return {"format_version": FORMAT_VERSION, **asdict(self)}
+        return {
+            "format_version": FORMAT_VERSION,
+            **asdict(replace(self, fused=())),
+            "fused": [fusion.to_dict() for fusion in self.fused],
+        }
 
     def to_json(self) -> str:
-        return json.dumps(self.to_dict(), indent=2, ensure_ascii=False) + "\n"
+        return json.dumps(self.to_dict(), indent=2) + "\n"
+
+    def to_html(self) -> str:
+        from opfuse.core.html_report import render  # it imports this module
+
+        return render(self)
 
     def __str__(self) -> str:
-        made = Counter(
-            (fusion.rule, " + ".join(dict.fromkeys(fusion.operators)) or "standard nodes")
-            for fusion in self.fused
-        )
-        lines = [f"Fused {_sites(count)} into {what} ({rule})" for (rule, what), count in made.items()]
+        return f"{self.decisions()}\n{self.verification}"
+
+    def decisions(self) -> str:
+        lines = []
+        for sites in self.grouped_fusions():
+            one = sites[0]
+            replaced = ", ".join(
+                name if count == 1 else f"{count} {name}" for name, count in one.replaced.items()
+            )
+            removed = sum(site.bytes_removed for site in sites)
+            lines += [
+                f"Fused {counted(len(sites), 'site')} into {one.result} ({one.rule}), at '{one.node}'{_others(sites)}",
+                f"  Replaced {replaced or 'no whole node'}; removed {describe_bytes(removed)} of intermediates",
+            ]
         lines = lines or ["Nothing was fused"]
         for group in self.grouped_misses():
             first = group[0]
-            where = f"{first.op_type} '{first.node}'" + (" and others" if len(group) > 1 else "")
-            lines.append(f"Left {_sites(len(group))} alone ({first.rule}), at {where}: {first.reason}")
+            where = f"{first.op_type} '{first.node}'{_others(group)}"
+            what = counted(len(group), "look-alike" if first.lookalike else "site")
+            lines.append(f"Left {what} alone ({first.rule}), at {where}: {first.reason}")
             if first.hint:
                 lines.append(f"  To fuse: {first.hint}")
-        return "\n".join([*lines, *self.notes, str(self.verification)])
+        return "\n".join([*lines, *self.notes])
 
 
-def _sites(count: int) -> str:
-    return counted(count, "site")
+def _others(group: Sequence[object]) -> str:
+    return " and others" if len(group) > 1 else ""

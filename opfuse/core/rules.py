@@ -13,6 +13,8 @@ from opfuse.core.patterns import Match, Pattern
 # Each of the graph's values that is to go, and the value that takes its place.
 Replacement = Mapping[ir.Value, ir.Value]
 
+WITHOUT_THAT_READER = "export the model without that use, if you do not need it"
+
 
 @dataclass(frozen=True)
 class Declined:

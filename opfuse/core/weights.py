@@ -3,7 +3,7 @@
 import onnx_ir as ir
 
 from opfuse.core.inference import stored_tensor
-from opfuse.core.io.blobs import Blob, DeferredTensor, Transposed, blob_of
+from opfuse.core.io.blobs import DeferredTensor, FileRange, Transposed, blob_of
 from opfuse.core.io.loading import DEFER_BYTES
 
 _GLANCE_BYTES = 4096
@@ -15,10 +15,17 @@ def transposed(matrix: ir.TensorProtocol) -> ir.TensorProtocol:
     return lazy if matrix.nbytes >= DEFER_BYTES else ir.Tensor(lazy.numpy())
 
 
-def _same_bytes(a: Blob, b: Blob) -> bool:
+def are_equal(left: ir.TensorProtocol, right: ir.TensorProtocol) -> bool:
+    if (left.dtype, left.shape) != (right.dtype, right.shape):
+        return False
+    if left.dtype.is_string():
+        return bool((left.numpy() == right.numpy()).all())
+    a, b = blob_of(left), blob_of(right)
+    if isinstance(a, FileRange) and isinstance(b, FileRange) and a.is_same_place(b):
+        return True
     glance = min(a.length, _GLANCE_BYTES)
     return a.read(0, glance) == b.read(0, glance) and all(
-        left == right for left, right in zip(a.chunks(), b.chunks(), strict=True)
+        x == y for x, y in zip(a.chunks(), b.chunks(), strict=True)
     )
 
 
@@ -26,10 +33,6 @@ def stored_copy(tensor: ir.TensorProtocol, graph: ir.Graph) -> ir.Value | None:
     """Another initializer that the graph reads, with the tensor's very bits."""
     for value in graph.initializers.values():
         other = stored_tensor(value)
-        if other is None or other is tensor or not value.uses():
-            continue
-        if (other.dtype, other.shape) == (tensor.dtype, tensor.shape) and _same_bytes(
-            blob_of(other), blob_of(tensor)
-        ):
+        if other is not None and other is not tensor and are_equal(other, tensor) and value.uses():
             return value
     return None

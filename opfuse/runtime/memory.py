@@ -1,10 +1,12 @@
-"""The peak memory of a process that loads a model and runs it."""
+"""How much memory there is, and how much a process takes to load a model and run it."""
 
+import contextlib
 import os
 import pickle
 import subprocess
 import sys
 from collections.abc import Mapping
+from pathlib import Path
 
 from opfuse.core.facts import Array
 from opfuse.runtime.runner import RunError
@@ -25,6 +27,16 @@ if sys.platform == "linux":  # getrusage would include the parent's peak
 else:
     print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
 """
+
+
+def available_bytes() -> int:
+    """The memory that is free or can be freed, within any container's limit."""
+    with contextlib.suppress(OSError, IndexError, ValueError):
+        free = 1024 * int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0])
+        with contextlib.suppress(OSError, ValueError):
+            return min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+        return free
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else sys.maxsize
 
 
 def peak_bytes(

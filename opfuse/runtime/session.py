@@ -14,6 +14,7 @@ import onnxruntime as ort
 import opfuse.custom_ops  # noqa: F401  (registers the operators)
 from opfuse.core import bodies, io
 from opfuse.core.inference import infer
+from opfuse.core.io.loading import DATA_FILES
 from opfuse.core.operator import DOMAIN, fused_nodes
 from opfuse.errors import OpfuseError, did_you_mean
 from opfuse.runtime import bfloat16, bridge, library, policy
@@ -90,7 +91,10 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
     def _open(self, providers: Sequence[Any] | None, provider_options: Sequence[Any] | None) -> None:
         model = io.load(self._source)
         with contextlib.ExitStack() as stack:
-            if _prepare(model, self.backend, self._options) or isinstance(self._source, onnx.ModelProto):
+            changed = _prepare(model, self.backend, self._options)
+            # ONNX Runtime refuses data that a link leads out of the folder, as in a Hugging Face cache.
+            is_linked = any(file.path.is_symlink() for file in model.meta[DATA_FILES])
+            if changed or is_linked or isinstance(self._source, onnx.ModelProto) or io.is_text(self._source):
                 loadable = stack.enter_context(io.serialize(model).loadable())
             else:
                 loadable = self._source if isinstance(self._source, bytes) else os.fspath(self._source)

@@ -1,5 +1,5 @@
 """Checks a fused model against its original by running both."""
 
-from opfuse.verification.whole_model import verify
+from opfuse.verification.verifier import verify, verify_rewrite
 
-__all__ = ["verify"]
+__all__ = ["verify", "verify_rewrite"]

@@ -1,35 +1,55 @@
 """Runs both models on the same inputs and compares every output."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import onnx_ir as ir
 
-from opfuse.core import interface, io
+from opfuse.core import interface, io, progress
 from opfuse.core.facts import Array
 from opfuse.core.operator import fused_nodes
-from opfuse.core.report import Verdict
 from opfuse.errors import CheckFailedError, OpfuseError
 from opfuse.runtime.runner import RunError, Runner
 from opfuse.verification.comparison import TOLERANCES, compare
-from opfuse.verification.inputs import TRIAL_SIZES, generate
+from opfuse.verification.inputs import TRIALS, generate
 
-Sample = tuple[Mapping[str, Array], dict[str, Any]]
+Feed = Mapping[str, Array]
 _SAMPLES = 2
 
 
-def _generated_samples(original: Runner, model: ir.Model, sizes: Mapping[str, int]) -> Iterator[Sample]:
-    failures: list[RunError] = []
-    for seed, size in enumerate(TRIAL_SIZES):
-        inputs = generate(model, size, sizes, seed)
-        try:
-            yield inputs, original(inputs)
-        except RunError as error:
-            failures.append(error)
-        if seed + 1 - len(failures) == _SAMPLES:
-            return
-    if len(failures) == len(TRIAL_SIZES):
-        raise RunError(f"the original does not run on generated inputs, so pass real ones. {failures[0]}")
+class MismatchError(CheckFailedError):
+    def __init__(self, message: str, feed: Feed | None = None) -> None:
+        super().__init__(message)
+        self.feed = feed
+
+
+@dataclass(frozen=True)
+class Agreement:
+    samples: int
+    # The worst error of each output that held a finite number.
+    errors: dict[str, float]
+    is_complete: bool
+
+
+def _open(model: io.Serialized) -> Runner:
+    with model.loadable() as loadable:
+        return Runner(loadable)
+
+
+def _samples(original: Runner, fused: ir.Model) -> list[tuple[Feed, dict[str, Any]]]:
+    samples: dict[int, tuple[Feed, dict[str, Any]]] = {}
+    failure: OpfuseError | None = None
+    for seed, trial in enumerate(TRIALS):
+        if trial.size not in samples and len(samples) < _SAMPLES:
+            try:
+                feed = generate(interface.required_inputs(fused), trial, seed)
+                samples[trial.size] = feed, original(feed)
+            except OpfuseError as error:
+                failure = failure or error
+    if not samples:
+        raise RunError(f"the original does not run on generated inputs, so pass real ones. {failure}")
+    return list(samples.values())
 
 
 def _least_tolerance(model: ir.Model) -> float:
@@ -37,45 +57,55 @@ def _least_tolerance(model: ir.Model) -> float:
     return max((TOLERANCES[dtype] for dtype in dtypes if dtype in TOLERANCES), default=0.0)
 
 
-def verify(
-    source: io.ModelSource,
-    fused: ir.Model,
-    inputs: Mapping[str, Array] | None = None,
-    sizes: Mapping[str, int] | None = None,
-) -> Verdict:
-    """Raises CheckFailedError if an output differs. Says so if the models could not be compared."""
-    given = None if inputs is None else interface.conform(fused, inputs)
-    try:
-        original = Runner(source)
-        samples = (
-            [(given, original(given))]
-            if given is not None
-            else [*_generated_samples(original, fused, sizes or {})]
-        )
-        again = original(samples[0][0])
-    except OpfuseError as error:
-        return Verdict("not possible", str(error))
+def compare_models(source: io.ModelSource, fused: ir.Model, given: Feed | None) -> Agreement:
+    """Raises MismatchError if an output differs, and another OpfuseError if the original is no yardstick."""
+    progress.step("Running the original")
+    original = Runner(source)
+    samples = _samples(original, fused) if given is None else [(given, original(given))]
+    again = original(samples[0][0])
     del original  # one model in memory at a time
     if any(compare(value, again[name]).fault for name, value in samples[0][1].items()):
-        return Verdict("not possible", "the original gives other results each time that it runs")
+        raise OpfuseError("the original gives other results each time that it runs")
 
+    progress.step("Running the fused model")
     tolerance = _least_tolerance(fused)
     errors: dict[str, float] = {}
     try:
-        with io.serialize(fused).loadable() as loadable:
-            result = Runner(loadable)
+        result = _open(io.serialize(fused))
         for feed, expected in samples:
             for name, value in result(feed).items():
                 difference = compare(expected[name], value, tolerance)
                 if difference.fault:
-                    raise CheckFailedError(f"the fused model's output '{name}' {difference.fault}")
+                    raise MismatchError(f"the fused model's output '{name}' {difference.fault}", feed)
                 if difference.informative:
                     errors[name] = max(errors.get(name, 0.0), difference.worst)
     except RunError as error:
-        raise CheckFailedError(f"the original runs but the fused model does not. {error}") from error
-    if not errors:
-        return Verdict("not possible", "no output held a finite number, so pass real inputs")
-    on = "the given inputs" if given is not None else f"{len(samples)} generated inputs"
-    return Verdict(
-        "passed", f"the outputs agree on {on} (largest difference {max(errors.values()):.2g})", errors
+        raise MismatchError(f"the original runs but the fused model does not. {error}") from error
+    return Agreement(len(samples), errors, len(errors) == len(again))
+
+
+def first_difference(
+    original: ir.Model, fused: ir.Model, sites: Sequence[ir.Value], feed: Feed
+) -> ir.Value | None:
+    """The first of these values of the main graph that differs, with all of them made outputs."""
+
+    def run(model: ir.Model) -> dict[str, Any]:
+        serialized = io.serialize(model)
+        outputs = serialized.skeleton.graph.output
+        for name in {site.name for site in sites} - {each.name for each in outputs}:
+            outputs.add(name=name)
+        return _open(serialized)(feed)
+
+    try:
+        expected, actual = run(original), run(fused)
+    except OpfuseError:
+        return None
+    tolerance = _least_tolerance(fused)
+    return next(
+        (
+            site
+            for site in sites
+            if compare(expected[f"{site.name}"], actual[f"{site.name}"], tolerance).fault
+        ),
+        None,
     )

@@ -82,7 +82,7 @@ def _along_axis(node: ir.Node, data: ir.Value, index: ir.Value) -> Pick | None:
     # GatherElements also takes fewer labels than there are rows.
     unproven = Declined(
         "the labels and the logits are not proven to have the same rows",
-        "give the logits and the labels the same dimension names when exporting",
+        "give the logits and the labels the same dimension names when exporting, or fix both with --dim",
     )
     return Pick(node.outputs[0], rows, index, objection=None if rows.has_column(index) else unproven)
 

@@ -1,6 +1,7 @@
 """Turning NumPy-style broadcasts into Scale's window of axes."""
 
 import math
+import shlex
 
 import onnx_ir as ir
 
@@ -32,6 +33,19 @@ def is_scalar(shape: Shape | None) -> bool:
     return shape is not None and all(dim == 1 for dim in shape)
 
 
+def _hint_to_equate(a: dims.Dim, b: dims.Dim) -> str:
+    size = next((dim for dim in (a, b) if isinstance(dim, int)), "SIZE")
+    handles = [dims.handle_of(dim) for dim in (a, b) if not isinstance(dim, int)]
+    if handles and all(handles):
+        return "pass " + " ".join(f"--dim {shlex.quote(f'{handle}={size}')}" for handle in handles)
+    return "fix the input dimensions that it comes from with --dim, or declare its size in the model's value_info"
+
+
+def _hint_to_drop(batch: dims.Dim) -> str:
+    handle = dims.handle_of(batch)
+    return f"if {handle} is always 1, pass --dim {shlex.quote(f'{handle}=1')}" if handle else ""
+
+
 def window_of(x: Shape, operand: Shape, role: str) -> range | Declined:
     """The run of x's axes that a broadcast operand covers exactly."""
     if len(x) > MAX_RANK:
@@ -49,11 +63,14 @@ def window_of(x: Shape, operand: Shape, role: str) -> range | Declined:
         if x[axis] == 1:
             return Declined(f"the {role} widens x, which has size 1 on axis {axis}")
         if padded[axis] == 1:
-            return Declined(f"the {role} skips axis {axis} of x, and Scale needs a run of neighbouring axes")
+            return Declined(
+                f"the {role} skips axis {axis} of x, and Scale needs a run of neighbouring axes",
+                _hint_to_drop(x[window.start]),
+            )
         return Declined(
             f"x has size {x[axis]} on axis {axis} and the {role} has {padded[axis]}, "
             "so one could be broadcast at run time",
-            "give both the same fixed size, or the same dimension name, when exporting",
+            _hint_to_equate(x[axis], padded[axis]),
         )
     return window
 

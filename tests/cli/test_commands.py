@@ -63,6 +63,35 @@ def test_atc_check(cli):
     assert (done.status, "entry 0 (0_Scale), input_desc[0].type" in done.err) == (1, True)
 
 
+def test_inspect_writes_nothing(cli):
+    before = set(Path().iterdir())
+    assert "Replaced Mul, Add; removed 96 bytes" in cli("inspect", "model.onnx", "--dim", "N=2").out
+    assert json.loads(cli("inspect", "model.onnx", "--json").out)["fused"][0]["rule"] == "scale"
+    assert set(Path().iterdir()) == before
+
+
+def test_an_html_report_and_a_quiet_pipe(cli):
+    done = cli("optimize", "model.onnx", "-o", "out.onnx", "--report", "r.html")
+    assert (done.err, "y: worst error 0" in done.out, "<svg" in Path("r.html").read_text()) == (
+        "",
+        True,
+        True,
+    )
+
+
+def test_verify(cli):
+    cli("optimize", "model.onnx", "-o", "out.onnx")
+    onnx.save(affine_model(b=np.ones((3, 1), np.float32)), "other.onnx")
+    assert cli("verify", "model.onnx", "out.onnx", "--dim", "N=3").status == 0
+    done = cli("verify", "other.onnx", "out.onnx", "--inputs", "in.npz")
+    assert (done.status, "first site that differs is Add 'y'" in done.err) == (1, True)
+
+
+def test_bench(cli):
+    done = cli("bench", "model.onnx", "--dim", "N=7", "--threads", "1", "--seconds", "0")
+    assert (done.status, "x [7, 3, 4]" in done.out, "of the memory" in done.out) == (0, True, True)
+
+
 def test_info(cli):
     out = cli("info").out
     assert all(word in out for word in ("native", "scale-no-bias", "OnlineMaxSum", "Ascend910B3"))
@@ -84,6 +113,8 @@ def test_names_are_printed_as_text(cli):
         ("optimize model.onnx -o out --passes nope", "no pass 'nope'"),
         ("optimize model.onnx -o model.onnx/out", "cannot write model.onnx/out"),
         ("optimize model.onnx -o r.json --report r.json", "would overwrite the model"),
+        ("optimize model.onnx -o out --report model.onnx/r.json", "cannot write"),
+        ("optimize model.onnx -o out --dim n=2", "did you mean N"),
         ("run model.onnx --inputs model.onnx -o out", "not an .npz"),
         ("run model.onnx --inputs in.npz -o out --backend gpu", "no back end 'gpu'"),
         ("atc model.onnx -o out --soc Ascend910B3 --dim N", "write NAME=N"),

@@ -6,9 +6,7 @@ from opfuse.core import dims, graphs
 from opfuse.core.facts import Array, facts_of
 from opfuse.core.inference.call import GIVE_UP, Call
 from opfuse.core.inference.evaluation import evaluate
-
-MAX_FOLDED_ELEMENTS = 1 << 20
-MAX_FOLDED_NODES = 64
+from opfuse.core.limits import MAX_FOLDED_ELEMENTS, MAX_FOLDED_NODES
 
 
 def stored_tensor(value: ir.Value) -> ir.TensorProtocol | None:

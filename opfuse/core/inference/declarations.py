@@ -13,11 +13,11 @@ from opfuse.core.facts import UNKNOWN, Facts, facts_of
 _PLACEHOLDER_NAMES = {"", "?", "-1", "none", "null", "unk", "unknown", "dynamic"}
 
 
-def _declared_dim(dim: int | ir.SymbolicDim) -> Dim:
+def _declared_dim(dim: int | ir.SymbolicDim, handle: str | None) -> Dim:
     if isinstance(dim, int):
-        return dim if dim >= 0 else dims.unknown()
+        return dim if dim >= 0 else dims.unknown(handle)
     name = dim.value or ""
-    return dims.unknown() if name.lower() in _PLACEHOLDER_NAMES else dims.named(name)
+    return dims.unknown(handle) if name.lower() in _PLACEHOLDER_NAMES else dims.named(name)
 
 
 def declared(value: ir.Value) -> Facts:
@@ -25,7 +25,14 @@ def declared(value: ir.Value) -> Facts:
         return UNKNOWN
     if not isinstance(value.type, ir.TensorType):
         return Facts(container=ir.serde.serialize_type(value.type))
-    return Facts(value.dtype, None if value.shape is None else tuple(map(_declared_dim, value.shape)))
+    if value.shape is None:
+        return Facts(value.dtype)
+    is_input = value.is_graph_input()
+    sizes = (
+        _declared_dim(dim, f"{value.name}[{axis}]" if is_input else None)
+        for axis, dim in enumerate(value.shape)
+    )
+    return Facts(value.dtype, tuple(sizes))
 
 
 def contradicts(stored: Facts, inferred: Facts) -> bool:

@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
 
-from opfuse.core import dims, graphs
+from opfuse.core import dims, graphs, limits
 from opfuse.core.facts import INT64, MAX_TRACKED_ELEMENTS, UNKNOWN, Facts, facts_of, set_facts
 from opfuse.core.inference import control_flow, declarations, shapes
 from opfuse.core.inference.call import GIVE_UP, Call, NotKnownError
 from opfuse.core.inference.evaluation import evaluate
 from opfuse.core.inference.fallback import infer_with_onnx
 from opfuse.core.operator import DOMAIN, OPERATORS, IllegalOperandsError
+from opfuse.errors import OpfuseError
 
-_RANDOM = {
+RANDOM_OPS = {
     *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
     *("Bernoulli", "Dropout", "Multinomial"),
 }
@@ -34,7 +36,7 @@ def infer(model: ir.Model, sizes: Mapping[str, int] | None = None) -> list[ir.Va
     walk = _Walk(model.opset_imports, model.functions, trusting=True, sizes=sizes or {})
     walk.graph(model.graph, inputs)
     if walk.contradicted:
-        walk = dataclasses.replace(walk, trusting=False, contradicted={})
+        walk = dataclasses.replace(walk, trusting=False, contradicted={}, walks=Counter())
         walk.graph(model.graph, inputs)
     return list(walk.contradicted)
 
@@ -47,7 +49,7 @@ def _with_sizes(value: ir.Value, sizes: Mapping[str, int]) -> Facts:
     facts = declarations.declared(value)
     if not sizes or not facts.shape:
         return facts
-    return Facts(facts.dtype, tuple(sizes.get(dims.name_of(dim) or "", dim) for dim in facts.shape))
+    return Facts(facts.dtype, tuple(sizes.get(dims.handle_of(dim) or "", dim) for dim in facts.shape))
 
 
 def _constant(call: Call) -> Facts:
@@ -75,7 +77,7 @@ def _standard(call: Call, opsets: Mapping[str, int]) -> list[Facts]:
 
 
 def _with_contents(call: Call, facts: Facts, output: int) -> Facts:
-    constant = call.op_type not in _RANDOM and all(each is None or each.constant for each in call.inputs)
+    constant = call.op_type not in RANDOM_OPS and all(each is None or each.constant for each in call.inputs)
     size, elements = dims.static_size(facts.shape), None
     if size is not None and size <= MAX_TRACKED_ELEMENTS:
         with contextlib.suppress(*GIVE_UP):
@@ -105,7 +107,14 @@ class _Walk:
     # The attributes of the call whose function body is being walked.
     arguments: Mapping[str, ir.Attr] = dataclasses.field(default_factory=dict)
 
+    walks: Counter[ir.Graph] = dataclasses.field(default_factory=Counter)
+
     def graph(self, graph: ir.Graph, inputs: Sequence[Facts]) -> list[Facts]:
+        self.walks[graph] += 1
+        if self.walks[graph] > limits.MAX_WALKS_OF_A_LOOP:
+            raise OpfuseError(
+                f"the loops around the graph '{graph.name}' are nested too deeply for its shapes to settle"
+            )
         for value in graph.initializers.values():
             if value.const_value is not None and not value.is_graph_input():
                 set_facts(value, Facts.of_tensor(value.const_value))

@@ -79,6 +79,9 @@ class FileRange(Blob):
     def read(self, offset: int, length: int) -> bytes:
         return self.file.read(self.offset + offset, length)
 
+    def is_same_place(self, other: FileRange) -> bool:
+        return self.offset == other.offset and os.path.samestat(self.file.status, other.file.status)
+
 
 class InMemory(Blob):
     def __init__(self, data: bytes) -> None:

@@ -13,8 +13,8 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
-from opfuse.core import graphs
-from opfuse.core.io import protos, stash, wire
+from opfuse.core import graphs, limits
+from opfuse.core.io import formats, protos, stash, wire
 from opfuse.core.io.blobs import DeferredTensor, FileRange, OpenFile
 from opfuse.core.names import Names
 from opfuse.core.operator import DOMAIN, DOMAIN_VERSION
@@ -62,12 +62,28 @@ def _open(path: Path) -> OpenFile:
         raise OpfuseError(f"cannot be read: {getattr(error, 'strerror', error)}") from error
 
 
+def _head(file: OpenFile | None) -> bytes:
+    return file.read(0, min(formats.HEAD_BYTES, file.status.st_size)) if file else b""
+
+
+def is_text(source: ModelSource) -> bool:
+    """Whether the source is in a text format, which runtimes cannot load."""
+    if isinstance(source, bytes | onnx.ModelProto):
+        return isinstance(source, bytes) and formats.is_text(source[: formats.HEAD_BYTES])
+    return formats.is_text(_head(_open(Path(source))))
+
+
 def _parse(source: ModelSource, file: OpenFile | None) -> tuple[onnx.ModelProto, list[FileRange]]:
     proto = onnx.ModelProto()
     ranges: list[FileRange] = []
+    head = source[: formats.HEAD_BYTES] if isinstance(source, bytes) else _head(file)
+    formats.refuse_mistakes(head)
     try:
         if isinstance(source, onnx.ModelProto):
+            limits.check(source)  # copying recurses too
             proto.CopyFrom(source)
+        elif formats.is_text(head):
+            proto = formats.parse_text(source if isinstance(source, bytes) else Path(source).read_bytes())
         elif isinstance(source, bytes):
             proto.ParseFromString(source)
         elif file is not None and file.status.st_size:
@@ -79,9 +95,14 @@ def _parse(source: ModelSource, file: OpenFile | None) -> tuple[onnx.ModelProto,
                     protos.point_at(tensor, _DEFERRED, len(ranges), length)
                     ranges.append(FileRange(file, offset, length))
     except (DecodeError, wire.WireError) as error:
+        if "depth" in str(error).lower():
+            raise OpfuseError(limits.TOO_DEEP) from error
         raise OpfuseError("not an ONNX model, or cut short; export or download it again") from error
     if not proto.HasField("graph"):
         raise OpfuseError("empty, or not an ONNX model: it holds no graph")
+    if not proto.opset_import and proto.ir_version >= 3:
+        raise OpfuseError("cut short or not valid: it names no opset; export or download it again")
+    limits.check(proto)
     return proto, ranges
 
 

@@ -15,7 +15,7 @@ import onnx_ir as ir
 from google.protobuf.message import EncodeError
 
 from opfuse.core import graphs
-from opfuse.core.io import atomic, protos, stash, wire
+from opfuse.core.io import atomic, formats, protos, stash, wire
 from opfuse.core.io.blobs import Blob, DeferredTensor, FileRange, OpenFile
 from opfuse.core.io.loading import DATA_FILES, IMPLIED_INPUTS, MODEL_FILE
 from opfuse.errors import OpfuseError
@@ -79,7 +79,7 @@ class Serialized:
     @contextlib.contextmanager
     def loadable(self) -> Iterator[str | bytes]:
         """The model for a runtime to load: as bytes if it is small, or else as a temporary file."""
-        if not self.blobs and self._size() <= MAX_INLINE_BYTES:
+        if not self.blobs and self.size() <= MAX_INLINE_BYTES:
             yield self.skeleton.SerializeToString()
             return
         with contextlib.ExitStack() as stack:
@@ -115,7 +115,14 @@ class Serialized:
     def save(self, destination: str | os.PathLike[str]) -> None:
         """Write the model. It gets a data file beside it if its source had one, or if it must."""
         path = Path(destination)
-        if not self.data_files and self._size() <= MAX_INLINE_BYTES:
+        if text_format := formats.text_format_for(path):
+            if self.size() > MAX_INLINE_BYTES:
+                raise OpfuseError(
+                    f"cannot write {path}: the model is too large for a text format; name it .onnx"
+                )
+            atomic.write_bytes(path, formats.to_text(self.to_proto(), text_format))
+            return
+        if not self.data_files and self.size() <= MAX_INLINE_BYTES:
             with atomic.replacing(path) as [file]:
                 file.writelines(self._inline_chunks())
             return
@@ -133,7 +140,7 @@ class Serialized:
                     protos.make_inline(tensor, b"".join(blob.chunks()))
             file.write(proto.SerializeToString())
 
-    def _size(self) -> int:
+    def size(self) -> int:
         # ByteSize fails on a whole message of 2 GiB.
         raw = sum(len(tensor.raw_data) for tensor in protos.tensors(self.skeleton))
         inline = raw if raw > MAX_INLINE_BYTES else self.skeleton.ByteSize()

@@ -1,0 +1,74 @@
+"""Turns an edit into its entry in the report."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+import onnx_ir as ir
+
+from opfuse.core import dims, graphs
+from opfuse.core.editing import Edit
+from opfuse.core.facts import facts_of
+from opfuse.core.inference.shapes import RESHAPES
+from opfuse.core.operator import DOMAIN
+from opfuse.core.report import Box, Fusion
+
+
+def _bytes(value: ir.Value) -> dims.Dim:
+    facts = facts_of(value)
+    if facts.shape is None or facts.dtype is None or facts.constant or not facts.dtype.is_floating_point():
+        return 0
+    return dims.product(facts.shape) * int(facts.dtype.itemsize)
+
+
+def _intermediate_bytes(edit: Edit) -> dims.Dim:
+    """The float tensors that are no longer computed. A reshape holds no memory of its own."""
+    values = []
+    for node, read in edit.removed.items():
+        if node.op_type == "SoftmaxCrossEntropyLoss":
+            values.append(read[0])  # it computes log-probabilities of that size
+        elif node.op_type not in RESHAPES and node.domain != DOMAIN:
+            values.extend(value for value in node.outputs if value not in edit.replaced)
+    return sum(size for size in map(_bytes, values) if not dims.is_unknown(size))
+
+
+def _is_setting(value: ir.Value) -> bool:
+    """A small constant such as a list of axes, which would only clutter a picture."""
+    facts = facts_of(value)
+    is_float = facts.dtype is not None and facts.dtype.is_floating_point()
+    return facts.constant and facts.elements is not None and (not is_float or facts.rank == 0)
+
+
+def _sketch(reads: Mapping[ir.Node, Sequence[ir.Value | None]]) -> tuple[Box, ...]:
+    """The nodes, and the tensors that they read from outside."""
+    nodes = [node for node in reads if node.op_type != "Constant"]
+    places: dict[ir.Node | ir.Value, int] = {node: index for index, node in enumerate(nodes)}
+    boxes, outside = [], []
+    for node in nodes:
+        sources = []
+        for value in filter(None, reads[node]):
+            source = value.producer()
+            if source is not None and source in places:
+                sources.append(places[source])
+            elif not _is_setting(value):
+                if value not in places:
+                    places[value] = len(places)
+                    outside.append(Box(str(facts_of(value)), "tensor"))
+                sources.append(places[value])
+        boxes.append(
+            Box(node.op_type, "fused" if node.domain == DOMAIN else "standard", tuple(dict.fromkeys(sources)))
+        )
+    return (*boxes, *outside)
+
+
+def record(rule: str, site: str, edit: Edit) -> Fusion:
+    removed = [node for node in reversed(edit.removed) if node.op_type != "Constant"]
+    return Fusion(
+        rule,
+        site,
+        tuple(node.op_type for node in edit.added if node.domain == DOMAIN),
+        dict(Counter(node.op_type for node in removed)),
+        tuple(graphs.label(node).removesuffix("/unused") for node in removed),
+        _intermediate_bytes(edit),
+        _sketch(edit.removed),
+        _sketch({node: node.inputs for node in edit.added}),
+    )

@@ -1,0 +1,73 @@
+"""Where two models differ. A rewrite keeps the names of the values that it replaces, so names pair them up."""
+
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+
+from opfuse.core import graphs, weights
+
+_SUBGRAPHS = (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
+
+
+def _same_attribute(a: ir.Attr, b: ir.Attr) -> bool:
+    if a.type != b.type or a.type in _SUBGRAPHS:
+        return a.type == b.type
+    if a.type == ir.AttributeType.TENSOR:
+        return weights.are_equal(a.value, b.value)
+    return ir.serde.serialize_attribute(a) == ir.serde.serialize_attribute(b)
+
+
+def _hold_the_same(a: ir.Value, b: ir.Value) -> bool:
+    """False if either is a weight that the other is not."""
+    if a.const_value is None or b.const_value is None:
+        return a.const_value is b.const_value
+    return weights.are_equal(a.const_value, b.const_value)
+
+
+@dataclass
+class Diff:
+    # The original's value for each of the fused model's that should equal it.
+    twins: dict[ir.Value, ir.Value] = field(default_factory=dict)
+    # The fused model's values that are computed in a new way, in running order.
+    sites: list[ir.Value] = field(default_factory=list)
+    # True if something differs that no site accounts for.
+    is_incomplete: bool = False
+
+    @staticmethod
+    def of(original: ir.Model, fused: ir.Model) -> "Diff":
+        diff = Diff()
+        diff._pair(original.graph, fused.graph)
+        return diff
+
+    def _is_unchanged(self, node: ir.Node, old: ir.Node) -> bool:
+        return (
+            (node.op_identifier(), node.attributes.keys()) == (old.op_identifier(), old.attributes.keys())
+            and [value and self.twins.get(value, value) for value in node.inputs] == list(old.inputs)
+            and [value.name for value in node.outputs] == [value.name for value in old.outputs]
+            and all(_same_attribute(each, old.attributes[name]) for name, each in node.attributes.items())
+        )
+
+    def _pair(self, old_graph: ir.Graph, graph: ir.Graph) -> None:
+        by_name = {value.name: value for value in graphs.defined_values(old_graph)}
+        for value in graphs.defined_values(graph):
+            twin = by_name.get(value.name)
+            if twin and _hold_the_same(value, twin):
+                self.twins[value] = twin
+        self.is_incomplete |= any(
+            [self.twins.get(value) for value in new] != list(old)
+            for new, old in ((graph.inputs, old_graph.inputs), (graph.outputs, old_graph.outputs))
+        )
+        for node in graph:
+            old = next((self.twins[each].producer() for each in node.outputs if each in self.twins), None)
+            if old is not None and self._is_unchanged(node, old):
+                for bodies in zip(graphs.subgraphs(old), graphs.subgraphs(node), strict=False):
+                    self._pair(*bodies)
+            else:
+                self.sites.extend(
+                    each for each in node.outputs if each in self.twins and graphs.is_used(each)
+                )
+
+
+def site_name(diff: Diff, site: ir.Value) -> str:
+    node = diff.twins[site].producer()
+    return graphs.describe(node) if node else f"'{site.name}'"

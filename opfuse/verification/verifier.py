@@ -1,0 +1,126 @@
+"""Compares the whole models if it can, and each rewritten site alone if it cannot."""
+
+import functools
+from collections.abc import Mapping
+from typing import NoReturn
+
+import onnx_ir as ir
+
+from opfuse.core import dims, graphs, interface, io, progress
+from opfuse.core.facts import Array, facts_of
+from opfuse.core.inference import infer
+from opfuse.core.inference.declarations import declared
+from opfuse.core.operator import DOMAIN
+from opfuse.core.report import Verdict
+from opfuse.errors import CheckFailedError, OpfuseError, counted
+from opfuse.runtime.memory import available_bytes
+from opfuse.verification import whole_model
+from opfuse.verification.diff import Diff, site_name
+from opfuse.verification.sites import verify_sites
+
+# ONNX Runtime holds a weight up to this many times over while it loads.
+_COPIES = 3
+
+
+def _static_bytes(value: ir.Value) -> int:
+    facts = facts_of(value)
+    if not facts.dtype or facts.dtype.is_string():
+        return 0
+    return int((dims.static_size(facts.shape) or 0) * facts.dtype.itemsize)
+
+
+def _require_room(model: ir.Model, most_weights: float) -> None:
+    values = [value for graph in graphs.graphs_within(model.graph) for value in graphs.defined_values(graph)]
+    stored = sum(_static_bytes(value) for value in values if value.is_initializer())
+    largest = max((_static_bytes(value) for value in values if not value.is_initializer()), default=0)
+    if _COPIES * (stored + largest) > available_bytes():
+        raise OpfuseError("it is too large for the memory that is free")
+    if stored > most_weights:
+        raise OpfuseError(f"it has {stored / 2**30:.1f} GiB of weights; `opfuse verify` runs it all the same")
+
+
+class _Pair:
+    def __init__(self, source: io.ModelSource, fused: ir.Model) -> None:
+        self.source, self.fused = source, fused
+
+    @functools.cached_property
+    def original(self) -> ir.Model:
+        model = io.load(self.source)
+        fixed = {
+            handle: size
+            for old, new in zip(model.graph.inputs, self.fused.graph.inputs, strict=False)
+            for dim, size in zip(declared(old).shape or (), declared(new).shape or (), strict=False)
+            if isinstance(size, int) and (handle := dims.handle_of(dim))
+        }
+        infer(model, fixed)
+        return model
+
+    @functools.cached_property
+    def diff(self) -> Diff:
+        diff = Diff.of(self.original, self.fused)
+        diff.is_incomplete |= _surroundings(self.original) != _surroundings(self.fused)
+        return diff
+
+    def check_sites(self, why: str) -> Verdict:
+        return verify_sites(self.original, self.fused, self.diff, why)
+
+    def blame(self, mismatch: whole_model.MismatchError) -> NoReturn:
+        progress.step("Looking for the first site that differs")
+        outer = [site for site in self.diff.sites if site.graph is self.fused.graph]
+        if mismatch.feed and (
+            site := whole_model.first_difference(self.original, self.fused, outer, mismatch.feed)
+        ):
+            raise CheckFailedError(f"{mismatch}; the first site that differs is {site_name(self.diff, site)}")
+        try:
+            self.check_sites("")
+        except CheckFailedError as error:
+            raise CheckFailedError(f"{mismatch}; {error}") from None
+        raise CheckFailedError(f"{mismatch}; no site differs by itself, so the model may magnify rounding")
+
+    def verify(self, inputs: Mapping[str, Array] | None, most_weights: float) -> Verdict:
+        given = None if inputs is None else interface.conform(self.fused, inputs)
+        try:
+            _require_room(self.fused, most_weights)
+            agreement = whole_model.compare_models(self.source, self.fused, given)
+        except whole_model.MismatchError as mismatch:
+            self.blame(mismatch)
+        except OpfuseError as error:
+            return self.check_sites(str(error))
+        if not agreement.is_complete:
+            return self.check_sites("an output held no finite number")
+        on = "the given inputs" if given is not None else counted(agreement.samples, "generated input")
+        return Verdict("passed", f"the whole model's outputs agree on {on}", agreement.errors, "model")
+
+
+def _surroundings(model: ir.Model) -> object:
+    """What gives the nodes their meaning."""
+    functions = [
+        ir.serde.serialize_function(each) for each in model.functions.values() if each.domain != DOMAIN
+    ]
+    return {domain: version for domain, version in model.opset_imports.items() if domain != DOMAIN}, functions
+
+
+def verify_rewrite(source: io.ModelSource, fused: ir.Model, inputs: Mapping[str, Array] | None) -> Verdict:
+    """For `optimize`, which should not take gigabytes unless it is given inputs to run."""
+    return _Pair(source, fused).verify(inputs, 2**31 if inputs is None else float("inf"))
+
+
+def verify(
+    original: io.ModelSource,
+    fused: io.ModelSource,
+    inputs: Mapping[str, Array] | None = None,
+    dims: Mapping[str, int] | None = None,
+) -> Verdict:
+    """Compare two models. Raises CheckFailedError if they differ; the verdict says if they could not be compared."""
+    pair = _Pair(original, io.load(fused))
+    interface.fix_dimensions(pair.fused, dims or {})
+    infer(pair.fused)
+    for kind, of in ("inputs", interface.required_inputs), ("outputs", lambda model: model.graph.outputs):
+        before, after = (
+            sorted(f"{value.name}" for value in of(model)) for model in (pair.original, pair.fused)
+        )
+        if before != after:
+            raise CheckFailedError(
+                f"the models have different {kind}: {', '.join(before)} and {', '.join(after)}"
+            )
+    return pair.verify(inputs, float("inf"))
