@@ -8,6 +8,10 @@ class OpfuseError(Exception):
     """Bad input. The message names the file, node or option at fault."""
 
 
+class BadInputsError(OpfuseError):
+    """The arrays that were given do not suit the model."""
+
+
 class CheckFailedError(OpfuseError):
     """The input was usable, but a check on the result failed."""
 

@@ -76,11 +76,12 @@ def test_the_first_site_that_differs_is_named():
 
 
 @pytest.mark.usefixtures("broken_rule")
-def test_a_site_in_a_branch_is_named():
+@pytest.mark.parametrize("taken", [True, False])
+def test_a_site_in_a_branch_is_named(taken):
     branches = """then_branch = one() => (float[N, 3] a) { p = Mul(x, s) a = Add(p, s) },
         else_branch = two() => (float[N, 3] b) { b = Neg(x) }"""
     original = model(
-        f"(float[N, 3] x) => (float[N, 3] y) {{ y = If(yes) <{branches}> }}", s=normal(3), yes=True
+        f"(float[N, 3] x) => (float[N, 3] y) {{ y = If(yes) <{branches}> }}", s=normal(3), yes=taken
     )
     with pytest.raises(opfuse.CheckFailedError, match="site Add 'a'"):
         opfuse.optimize(original)
@@ -126,3 +127,21 @@ def test_two_files_with_other_interfaces():
 )
 def test_comparison(want, got, same):
     assert (not compare(np.float32(want), np.float32(got)).fault) == same
+
+
+def test_a_wrong_function_body_is_caught():
+    fused = opfuse.optimize(affine_model()).model
+    next(node for node in fused.functions[0].node if node.op_type == "Add").op_type = "Sub"
+    with pytest.raises(opfuse.CheckFailedError, match="in stock ONNX Runtime"):
+        opfuse.verify(affine_model(), fused)
+
+
+def test_a_narrower_model_is_verified_only_for_its_sizes():
+    fused = opfuse.optimize(affine_model(), dims={"N": 2}).model
+    assert opfuse.verify(affine_model(), fused).detail.endswith("only for N=2")
+
+
+def test_given_inputs_that_the_original_refuses_are_bad_input():
+    feed = {name: array + tiny_lm.VOCABULARY for name, array in tiny_lm.sample_inputs(1, 2).items()}
+    with pytest.raises(opfuse.OpfuseError, match="original fails on these inputs"):
+        opfuse.optimize(tiny_lm.build(), inputs=feed)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import opfuse
+from opfuse.cli.files import naming
 from opfuse.cli.output import say, show_table, showing_progress
 from opfuse.core import interface, io, progress
 from opfuse.core.facts import Array
@@ -34,7 +35,7 @@ def run_bench(
     threads: int,
     seconds: float,
 ) -> None:
-    with showing_progress(), tempfile.TemporaryDirectory(prefix="opfuse-") as folder:
+    with showing_progress(), naming(given), tempfile.TemporaryDirectory(prefix="opfuse-") as folder:
         feed = _inputs(original, sizes, given)
         if fused is None:
             opfuse.optimize(original, verify=False).save(fused := Path(folder, "fused.onnx"))

@@ -71,17 +71,21 @@ def optimize(
     dim: Sizes = None,
 ) -> None:
     """Fuse a model, check that its outputs stay the same, and write it."""
-    from opfuse.core.io import arrays, atomic
+    from opfuse.cli.files import naming, read_inputs, refuse_to_overwrite
+    from opfuse.core.io import atomic
 
     if report is not None and report.suffix.lower() not in (".json", ".html", ".htm"):
         raise OpfuseError(f"--report {report}: the name must end in .json or .html")
-    if report is not None and report.resolve() in (model.resolve(), output.resolve()):
+    if report is not None and report.resolve() == output.resolve():
         raise OpfuseError(f"--report {report} would overwrite the model; give it another name")
     if inputs is not None and no_verify:
         raise OpfuseError("--inputs is for verifying, so it cannot go with --no-verify")
-    with showing_progress(), contextlib.ExitStack() as stack:
-        feed = None if inputs is None else arrays.read_npz(inputs)
-        result = opfuse.optimize(model, target, passes, skip, not no_verify, feed, parse_sizes(dim))
+    if report is not None:
+        refuse_to_overwrite(model, report)
+    with showing_progress(), naming(inputs), contextlib.ExitStack() as stack:
+        result = opfuse.optimize(
+            model, target, passes, skip, not no_verify, read_inputs(inputs), parse_sizes(dim)
+        )
         if report is not None:  # it lands only if the model does
             text = result.report.to_json() if report.suffix.lower() == ".json" else result.report.to_html()
             [file] = stack.enter_context(atomic.replacing(report))
@@ -117,11 +121,10 @@ def verify(
     original: Original, fused: Annotated[Path, FUSED], inputs: Inputs = None, dim: Sizes = None
 ) -> None:
     """Check that two models give the same outputs."""
-    from opfuse.core.io import arrays
+    from opfuse.cli.files import naming, read_inputs
 
-    with showing_progress():
-        feed = None if inputs is None else arrays.read_npz(inputs)
-        verdict = opfuse.verify(original, fused, feed, parse_sizes(dim))
+    with showing_progress(), naming(inputs):
+        verdict = opfuse.verify(original, fused, read_inputs(inputs), parse_sizes(dim))
     if verdict.status != "passed":
         raise CheckFailedError(str(verdict))
     say(verdict)
@@ -150,15 +153,14 @@ def run(
     backend: Annotated[str, typer.Option(help="native, python or portable.")] = "native",
 ) -> None:
     """Run a model, fused or not, in ONNX Runtime."""
+    from opfuse.cli.files import naming, refuse_to_overwrite
     from opfuse.core import interface, io
     from opfuse.core.io import arrays
     from opfuse.runtime.runner import Runner
 
-    loaded, given = io.load(model), arrays.read_npz(inputs)
-    try:
-        feed = interface.conform(loaded, given)
-    except OpfuseError as error:
-        raise OpfuseError(f"{inputs}: {error}") from error
+    refuse_to_overwrite(model, output)
+    with naming(inputs):
+        feed = interface.conform(io.load(model), arrays.read_npz(inputs))
     results = Runner(model, backend)(feed)
     arrays.write_npz(output, results)
     for name, array in results.items():

@@ -8,12 +8,10 @@ from opfuse.errors import OpfuseError
 
 
 def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
-    for attribute in node.attributes.values():
-        if attribute.is_ref():
-            continue
-        if attribute.type == ir.AttributeType.GRAPH:
+    for attribute in node.attributes.data.values():
+        if attribute.type == ir.AttributeType.GRAPH and not attribute.is_ref():
             yield attribute.as_graph()
-        elif attribute.type == ir.AttributeType.GRAPHS:
+        elif attribute.type == ir.AttributeType.GRAPHS and not attribute.is_ref():
             yield from attribute.as_graphs()
 
 
@@ -85,7 +83,8 @@ def producer(value: ir.Value | None, *op_types: str) -> ir.Node | None:
 
 
 def is_used(value: ir.Value) -> bool:
-    return value.is_graph_output() or bool(value.uses())
+    # `uses()` copies them all, which is quadratic for a weight that thousands of sites share.
+    return value.is_graph_output() or bool(value._uses)
 
 
 def label(node: ir.Node) -> str:

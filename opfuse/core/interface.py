@@ -8,7 +8,7 @@ import onnx_ir as ir
 from opfuse.core import dims
 from opfuse.core.facts import Array, dtype_name
 from opfuse.core.inference.declarations import declared
-from opfuse.errors import OpfuseError, did_you_mean
+from opfuse.errors import BadInputsError, OpfuseError, did_you_mean
 
 
 def required_inputs(model: ir.Model) -> list[ir.Value]:
@@ -58,7 +58,7 @@ def _cast_exactly(name: str, array: Array, dtype: ir.DataType) -> Array:
                 and ((cast < 0) == (array < 0)).all()
             ):
                 return cast
-    raise OpfuseError(
+    raise BadInputsError(
         f"the input '{name}' must be {dtype_name(dtype)}, and this {array.dtype} array does not convert "
         "exactly; cast it before saving"
     )
@@ -67,28 +67,28 @@ def _cast_exactly(name: str, array: Array, dtype: ir.DataType) -> Array:
 def conform(model: ir.Model, arrays: Mapping[str, Array]) -> dict[str, Array]:
     """The arrays as inputs for the model. A dtype is converted only where no value changes."""
     if not isinstance(arrays, Mapping):
-        raise OpfuseError(f"the inputs must be a dict of arrays by name, not a {type(arrays).__name__}")
+        raise BadInputsError(f"the inputs must be a dict of arrays by name, not a {type(arrays).__name__}")
     inputs = {value.name or "": value for value in model.graph.inputs}
     for name in arrays:
         if name not in inputs:
-            raise OpfuseError(
+            raise BadInputsError(
                 f"the model has no input '{name}'{did_you_mean(name, inputs)}; it has {', '.join(inputs)}"
             )
     if missing := [value.name or "" for value in required_inputs(model) if value.name not in arrays]:
-        raise OpfuseError(f"no array is given for the input {', '.join(map(repr, missing))}")
+        raise BadInputsError(f"no array is given for the input {', '.join(map(repr, missing))}")
     result = {}
     sizes: dict[str, tuple[str, int]] = {}
     for name, given in arrays.items():
         facts, array = declared(inputs[name]), np.asarray(given)
         if not dims.may_equal(facts.shape, array.shape):
-            raise OpfuseError(
+            raise BadInputsError(
                 f"the input '{name}' must have shape {dims.describe(facts.shape)}, not {list(array.shape)}"
             )
         for dim, size in zip(facts.shape or (), array.shape, strict=False):
             label = dims.name_of(dim)
             if label and sizes.setdefault(label, (name, size))[1] != size:
                 other, known = sizes[label]
-                raise OpfuseError(
+                raise BadInputsError(
                     f"the dimension '{label}' is {size} in the input '{name}' but {known} in '{other}'"
                 )
         result[name] = array if facts.dtype is None else _cast_exactly(name, array, facts.dtype)

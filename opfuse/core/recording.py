@@ -20,13 +20,17 @@ def _bytes(value: ir.Value) -> dims.Dim:
     return dims.product(facts.shape) * int(facts.dtype.itemsize)
 
 
+def _is_idle_cast(node: ir.Node, read: Sequence[ir.Value]) -> bool:
+    return node.op_type == "Cast" and facts_of(read[0]).dtype == facts_of(node.outputs[0]).dtype
+
+
 def _intermediate_bytes(edit: Edit) -> dims.Dim:
     """The float tensors that are no longer computed. A reshape holds no memory of its own."""
     values = []
     for node, read in edit.removed.items():
         if node.op_type == "SoftmaxCrossEntropyLoss":
             values.append(read[0])  # it computes log-probabilities of that size
-        elif node.op_type not in RESHAPES and node.domain != DOMAIN:
+        elif node.op_type not in RESHAPES and node.domain != DOMAIN and not _is_idle_cast(node, read):
             values.extend(value for value in node.outputs if value not in edit.replaced)
     return sum(size for size in map(_bytes, values) if not dims.is_unknown(size))
 

@@ -1,7 +1,8 @@
 """Compares the whole models if it can, and each rewritten site alone if it cannot."""
 
+import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
 import onnx_ir as ir
@@ -10,9 +11,9 @@ from opfuse.core import dims, graphs, interface, io, progress
 from opfuse.core.facts import Array, facts_of
 from opfuse.core.inference import infer
 from opfuse.core.inference.declarations import declared
-from opfuse.core.operator import DOMAIN
+from opfuse.core.operator import DOMAIN, fused_nodes
 from opfuse.core.report import Verdict
-from opfuse.errors import CheckFailedError, OpfuseError, counted
+from opfuse.errors import BadInputsError, CheckFailedError, OpfuseError, counted
 from opfuse.runtime.memory import available_bytes
 from opfuse.verification import whole_model
 from opfuse.verification.diff import Diff, site_name
@@ -42,17 +43,19 @@ def _require_room(model: ir.Model, most_weights: float) -> None:
 class _Pair:
     def __init__(self, source: io.ModelSource, fused: ir.Model) -> None:
         self.source, self.fused = source, fused
+        # The original's dynamic dimensions that the fused model has fixed; known once `original` is read.
+        self.fixed_sizes: dict[str, int] = {}
 
     @functools.cached_property
     def original(self) -> ir.Model:
         model = io.load(self.source)
-        fixed = {
+        self.fixed_sizes = {
             handle: size
             for old, new in zip(model.graph.inputs, self.fused.graph.inputs, strict=False)
             for dim, size in zip(declared(old).shape or (), declared(new).shape or (), strict=False)
             if isinstance(size, int) and (handle := dims.handle_of(dim))
         }
-        infer(model, fixed)
+        infer(model, self.fixed_sizes)
         return model
 
     @functools.cached_property
@@ -75,21 +78,41 @@ class _Pair:
             self.check_sites("")
         except CheckFailedError as error:
             raise CheckFailedError(f"{mismatch}; {error}") from None
-        raise CheckFailedError(f"{mismatch}; no site differs by itself, so the model may magnify rounding")
+        raise CheckFailedError(
+            f"{mismatch}; no site differs by itself on the native kernels. If the model magnifies rounding, as an "
+            "ArgMax of 16-bit floats does, leave the pass out with --skip, or accept it with --no-verify"
+        )
 
-    def verify(self, inputs: Mapping[str, Array] | None, most_weights: float) -> Verdict:
+    def _check_subgraphs(self) -> str:
+        """A run may never enter a branch, so the sites in subgraphs are also checked alone."""
+        if len(list(graphs.graphs_within(self.fused.graph))) == 1:
+            return ""
+        inner = [site for site in self.diff.sites if site.graph is not self.fused.graph]
+        verdict = verify_sites(self.original, self.fused, Diff(self.diff.twins, inner), "") if inner else None
+        return (
+            "; a site in a subgraph could not be checked alone"
+            if verdict and verdict.status != "passed"
+            else ""
+        )
+
+    def verify(
+        self, inputs: Mapping[str, Array] | None, most_weights: float, backends: Sequence[str]
+    ) -> Verdict:
         given = None if inputs is None else interface.conform(self.fused, inputs)
         try:
             _require_room(self.fused, most_weights)
-            agreement = whole_model.compare_models(self.source, self.fused, given)
+            agreement = whole_model.compare_models(self.source, self.fused, given, backends)
         except whole_model.MismatchError as mismatch:
             self.blame(mismatch)
+        except BadInputsError:
+            raise
         except OpfuseError as error:
             return self.check_sites(str(error))
         if not agreement.is_complete:
             return self.check_sites("an output held no finite number")
         on = "the given inputs" if given is not None else counted(agreement.samples, "generated input")
-        return Verdict("passed", f"the whole model's outputs agree on {on}", agreement.errors, "model")
+        detail = f"the whole model's outputs agree on {on}{self._check_subgraphs()}"
+        return Verdict("passed", detail, agreement.errors, "model")
 
 
 def _surroundings(model: ir.Model) -> object:
@@ -102,7 +125,7 @@ def _surroundings(model: ir.Model) -> object:
 
 def verify_rewrite(source: io.ModelSource, fused: ir.Model, inputs: Mapping[str, Array] | None) -> Verdict:
     """For `optimize`, which should not take gigabytes unless it is given inputs to run."""
-    return _Pair(source, fused).verify(inputs, 2**31 if inputs is None else float("inf"))
+    return _Pair(source, fused).verify(inputs, 2**31 if inputs is None else float("inf"), ["native"])
 
 
 def verify(
@@ -123,4 +146,10 @@ def verify(
             raise CheckFailedError(
                 f"the models have different {kind}: {', '.join(before)} and {', '.join(after)}"
             )
-    return pair.verify(inputs, float("inf"))
+    # A stored model's function bodies may be anybody's, so they are run too.
+    verdict = pair.verify(
+        inputs, float("inf"), ["native", "portable"] if fused_nodes(pair.fused.graph) else ["native"]
+    )
+    if narrowed := [f"{name}={size}" for name, size in pair.fixed_sizes.items()]:
+        verdict = dataclasses.replace(verdict, detail=f"{verdict.detail}; only for {', '.join(narrowed)}")
+    return verdict

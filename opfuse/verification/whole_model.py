@@ -9,7 +9,7 @@ import onnx_ir as ir
 from opfuse.core import interface, io, progress
 from opfuse.core.facts import Array
 from opfuse.core.operator import fused_nodes
-from opfuse.errors import CheckFailedError, OpfuseError
+from opfuse.errors import BadInputsError, CheckFailedError, OpfuseError
 from opfuse.runtime.runner import RunError, Runner
 from opfuse.verification.comparison import TOLERANCES, compare
 from opfuse.verification.inputs import TRIALS, generate
@@ -32,9 +32,9 @@ class Agreement:
     is_complete: bool
 
 
-def _open(model: io.Serialized) -> Runner:
+def _open(model: io.Serialized, backend: str = "native") -> Runner:
     with model.loadable() as loadable:
-        return Runner(loadable)
+        return Runner(loadable, backend)
 
 
 def _samples(original: Runner, fused: ir.Model) -> list[tuple[Feed, dict[str, Any]]]:
@@ -52,16 +52,25 @@ def _samples(original: Runner, fused: ir.Model) -> list[tuple[Feed, dict[str, An
     return list(samples.values())
 
 
+def _given_sample(original: Runner, feed: Feed) -> tuple[Feed, dict[str, Any]]:
+    try:
+        return feed, original(feed)
+    except RunError as error:
+        raise BadInputsError(f"the original fails on these inputs. {error}") from error
+
+
 def _least_tolerance(model: ir.Model) -> float:
     dtypes = {facts.dtype for fused in fused_nodes(model.graph) for facts in fused.input_facts if facts}
     return max((TOLERANCES[dtype] for dtype in dtypes if dtype in TOLERANCES), default=0.0)
 
 
-def compare_models(source: io.ModelSource, fused: ir.Model, given: Feed | None) -> Agreement:
+def compare_models(
+    source: io.ModelSource, fused: ir.Model, given: Feed | None, backends: Sequence[str]
+) -> Agreement:
     """Raises MismatchError if an output differs, and another OpfuseError if the original is no yardstick."""
     progress.step("Running the original")
     original = Runner(source)
-    samples = _samples(original, fused) if given is None else [(given, original(given))]
+    samples = _samples(original, fused) if given is None else [_given_sample(original, given)]
     again = original(samples[0][0])
     del original  # one model in memory at a time
     if any(compare(value, again[name]).fault for name, value in samples[0][1].items()):
@@ -70,17 +79,21 @@ def compare_models(source: io.ModelSource, fused: ir.Model, given: Feed | None) 
     progress.step("Running the fused model")
     tolerance = _least_tolerance(fused)
     errors: dict[str, float] = {}
-    try:
-        result = _open(io.serialize(fused))
-        for feed, expected in samples:
-            for name, value in result(feed).items():
+    for backend in backends:
+        where = "" if backend == "native" else " in stock ONNX Runtime"
+        try:
+            result = _open(io.serialize(fused), backend)
+            outputs = [result(feed) for feed, _ in samples]
+        except RunError as error:
+            raise MismatchError(f"the original runs but the fused model does not{where}. {error}") from error
+        del result
+        for (feed, expected), actual in zip(samples, outputs, strict=True):
+            for name, value in actual.items():
                 difference = compare(expected[name], value, tolerance)
                 if difference.fault:
-                    raise MismatchError(f"the fused model's output '{name}' {difference.fault}", feed)
+                    raise MismatchError(f"the fused model's output '{name}' {difference.fault}{where}", feed)
                 if difference.informative:
                     errors[name] = max(errors.get(name, 0.0), difference.worst)
-    except RunError as error:
-        raise MismatchError(f"the original runs but the fused model does not. {error}") from error
     return Agreement(len(samples), errors, len(errors) == len(again))
 
 

@@ -115,6 +115,8 @@ def test_names_are_printed_as_text(cli):
         ("optimize model.onnx -o r.json --report r.json", "would overwrite the model"),
         ("optimize model.onnx -o out --report model.onnx/r.json", "cannot write"),
         ("optimize model.onnx -o out --dim n=2", "did you mean N"),
+        ("optimize model.onnx -o out --inputs in.npz --dim N=99", "in.npz: the input 'x' must have shape"),
+        ("run model.onnx --inputs in.npz -o model.onnx", "would overwrite the model"),
         ("run model.onnx --inputs model.onnx -o out", "not an .npz"),
         ("run model.onnx --inputs in.npz -o out --backend gpu", "no back end 'gpu'"),
         ("atc model.onnx -o out --soc Ascend910B3 --dim N", "write NAME=N"),
