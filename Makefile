@@ -2,9 +2,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+LARGE_MODEL := build/exports/distilgpt2-torchscript.onnx
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find custom_ops/kernels -type f)
 
-.PHONY: demo test test-install test-sanitized lint bench bench-models clean
+.PHONY: demo test test-install test-sanitized test-oldest lint bench bench-models bench-optimizers clean
 
 demo: $(VENV)/.core
 	$(BIN)/opfuse demo -o opfuse-demo
@@ -18,17 +19,28 @@ test-install: $(VENV)/.test
 test-sanitized: $(VENV)/.test
 	$(BIN)/python -m pytest -q -m sanitized
 
+# The same build of the kernels, in the oldest ONNX Runtime that it supports.
+test-oldest: $(VENV)/.test
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps --upgrade --target build/oldest "onnxruntime==1.20.*"
+	PYTHONPATH=build/oldest $(BIN)/python -c "import onnxruntime; assert onnxruntime.__version__.startswith('1.20.')"
+	PYTHONPATH=build/oldest $(BIN)/python -m pytest -q tests/custom_ops tests/runtime tests/passes/test_lm_head.py
+
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/.core
-	$(BIN)/python benchmarks/single_sites.py
+bench: $(VENV)/.bench
+	$(BIN)/python benchmarks/single_sites.py --chart docs/performance.svg
 
 bench-models: $(VENV)/.export
 	$(BIN)/python benchmarks/real_models.py
+
+bench-optimizers: $(VENV)/.bench $(VENV)/.export
+	mkdir -p build/exports
+	test -f $(LARGE_MODEL) || $(BIN)/python -m opfuse.models.causal_lm distilbert/distilgpt2 --exporter torchscript -o $(LARGE_MODEL)
+	$(BIN)/python benchmarks/optimizers.py $(LARGE_MODEL)
 
 clean:
 	rm -rf $(VENV) build dist opfuse-demo
@@ -41,7 +53,7 @@ $(VENV)/.core: $(BUILD_INPUTS) | $(BIN)/python
 	@touch $@
 
 # An extra's own requirements, without building the kernels again.
-$(VENV)/.test $(VENV)/.lint $(VENV)/.export: $(VENV)/.%: $(VENV)/.core
+$(VENV)/.test $(VENV)/.lint $(VENV)/.export $(VENV)/.bench: $(VENV)/.%: $(VENV)/.core
 	$(BIN)/python -c "import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))['project']['optional-dependencies']['$*'], sep='\n')" > $@.txt
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --requirement $@.txt
 	@touch $@

@@ -3,17 +3,30 @@
 import os
 import platform
 import re
-from collections.abc import Mapping, Sequence
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import onnxruntime as ort
 
 import opfuse
-from opfuse.runtime import library
+from opfuse.runtime import bfloat16, library
 from opfuse.runtime.memory import peak_bytes
 from opfuse.runtime.runner import interleaved_seconds
+from opfuse.verification.comparison import compare
+
+# A small parent, because a child's peak counts from its parent's size.
+MEASURE = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss >> 10)
+"""
+Command = Sequence[str | Path]
 
 
 def options(threads: int) -> ort.SessionOptions:
@@ -25,31 +38,57 @@ def options(threads: int) -> ort.SessionOptions:
     return chosen
 
 
-def race(original: Path, fused: Path, inputs: Mapping[str, Any], threads: int, seconds: float) -> list[str]:
-    """Cells for stock ONNX Runtime's time, opfuse's, and their ratio. The outputs must agree."""
+def session_jobs(
+    original: Path, fused: Path, inputs: Mapping[str, Any], threads: int
+) -> dict[str, Callable[[], Any]]:
+    """A run of each model. Their outputs must agree."""
     stock = ort.InferenceSession(original, options(threads), providers=["CPUExecutionProvider"])
     ours = opfuse.InferenceSession(fused, options(threads))
-    for want, got in zip(stock.run(None, inputs), ours.run(None, inputs), strict=True):
-        tolerance = 1e-2 if want.dtype == np.float16 else 1e-3
-        np.testing.assert_allclose(got, want, rtol=tolerance, atol=tolerance)
-    jobs = {"stock": lambda: stock.run(None, inputs), "opfuse": lambda: ours.run(None, inputs)}
-    times = interleaved_seconds(jobs, seconds)
-    return [
-        *(f"{time * 1e3:.3g}" if time < 1 else f"{time * 1e3:.0f}" for time in times.values()),
-        f"{times['stock'] / times['opfuse']:.2f}x",
-    ]
+    # ONNX Runtime's own `run` takes no bfloat16 array.
+    has_bfloat16 = any(array.dtype.kind == "V" for array in inputs.values())
+    run_stock = partial(bfloat16.run, stock) if has_bfloat16 else stock.run
+    for want, got in zip(run_stock(None, inputs), ours.run(None, inputs), strict=True):
+        if fault := compare(want, got, 1e-3).fault:
+            raise AssertionError(f"an output of {fused} {fault}")
+    return {"ONNX Runtime": partial(run_stock, None, inputs), "opfuse": partial(ours.run, None, inputs)}
+
+
+def milliseconds(seconds: float) -> str:
+    return f"{seconds * 1e3:.3g}" if seconds < 1 else f"{seconds * 1e3:.0f}"
+
+
+def race(original: Path, fused: Path, inputs: Mapping[str, Any], threads: int, seconds: float) -> list[str]:
+    """Cells for stock ONNX Runtime's time, opfuse's, and their ratio."""
+    times = interleaved_seconds(session_jobs(original, fused, inputs, threads), seconds)
+    return [*map(milliseconds, times.values()), f"{times['ONNX Runtime'] / times['opfuse']:.2f}x"]
 
 
 def memory(original: Path, fused: Path, inputs: Mapping[str, Any], threads: int) -> str:
+    if any(array.dtype.kind == "V" for array in inputs.values()):
+        return ""  # a stock session cannot be fed
     before, after = peak_bytes(original, inputs, threads, stock=True), peak_bytes(fused, inputs, threads)
     return f"{before >> 20} → {after >> 20} ({after / before:.0%})"
+
+
+def measure_processes(commands: Mapping[str, Command], rounds: int) -> dict[str, tuple[float, float]]:
+    """The median seconds and peak MiB of each Python command line. They take turns."""
+    runs: dict[str, list[tuple[float, int]]] = {name: [] for name in commands}
+    for _ in range(rounds):
+        for name, command in commands.items():
+            start = time.perf_counter()
+            peak = subprocess.check_output([sys.executable, "-c", MEASURE, sys.executable, *command])
+            runs[name].append((time.perf_counter() - start, int(peak)))
+    return {
+        name: (statistics.median(each[0] for each in samples), statistics.median(each[1] for each in samples))
+        for name, samples in runs.items()
+    }
 
 
 def print_row(cells: Sequence[object]) -> None:
     print("| " + " | ".join(map(str, cells)) + " |", flush=True)
 
 
-def print_heading(columns: Sequence[str], threads: int) -> None:
+def print_heading(columns: Sequence[str], threads: object) -> None:
     cpuinfo = Path("/proc/cpuinfo")
     found = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
     print(

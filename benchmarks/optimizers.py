@@ -2,16 +2,11 @@
 
 import argparse
 import os
-import statistics
-import subprocess
-import sys
 import tempfile
-import time
-from collections.abc import Sequence
 from pathlib import Path
 
 import onnx
-from harness import print_heading, print_row
+from harness import Command, measure_processes, print_heading, print_row
 
 ORT_OFFLINE = """
 import sys, onnxruntime as ort
@@ -20,13 +15,6 @@ options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDE
 options.optimized_model_filepath = sys.argv[2]
 ort.InferenceSession(sys.argv[1], options)
 """
-# A small parent, because a child's peak counts from its parent's size.
-MEASURE = """
-import resource, subprocess, sys
-subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss >> 10)
-"""
-Command = Sequence[str | Path]
 
 
 def opfuse(source: Path, output: Path, *options: str) -> Command:
@@ -34,14 +22,7 @@ def opfuse(source: Path, output: Path, *options: str) -> Command:
 
 
 def compare(commands: dict[str, Command], rounds: int) -> None:
-    runs: dict[str, list[tuple[float, int]]] = {name: [] for name in commands}
-    for _ in range(rounds):
-        for name, command in commands.items():
-            start = time.perf_counter()
-            peak = subprocess.check_output([sys.executable, "-c", MEASURE, sys.executable, *command])
-            runs[name].append((time.perf_counter() - start, int(peak)))
-    for name, samples in runs.items():
-        seconds, peak = map(statistics.median, zip(*samples, strict=True))
+    for name, (seconds, peak) in measure_processes(commands, rounds).items():
         print_row([name, f"{seconds:.1f}", f"{peak:.0f}"])
 
 

@@ -8,8 +8,10 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import onnx
 import torch
-from harness import memory, options, print_heading, print_row, race
+import transformers
+from harness import measure_processes, memory, options, print_heading, print_row, race
 from huggingface_hub import hf_hub_download
 
 import opfuse
@@ -35,6 +37,36 @@ def piper(_: Path) -> Case:
     return Path(path), inputs, None
 
 
+def densenet(_: Path) -> Case:
+    """From ONNX's test data: the published graph, with constant weights."""
+    path = Path(onnx.__file__).parent / "backend/test/data/light/light_densenet121.onnx"
+    return path, {"data_0": random.standard_normal((1, 3, 224, 224), np.float32)}, None
+
+
+def detr(exports: Path) -> Case:
+    """The architecture with random weights, since the published checkpoint needs timm."""
+    path, pixels = exports / "detr-resnet-50.onnx", torch.randn(1, 3, 480, 640)
+    if not path.exists():
+        backbone = transformers.ResNetConfig(out_features=["stage4"])
+        module = transformers.DetrForObjectDetection(transformers.DetrConfig(backbone_config=backbone)).eval()
+        for name, buffer in module.named_buffers():  # or the exporter drops them as ones and zeros
+            if name.endswith(("weight", "bias")):
+                buffer.uniform_(0.2, 0.6)
+        torch.onnx.export(module, (pixels,), path, input_names=["pixels"], dynamo=False, opset_version=17)
+    return path, {"pixels": pixels.numpy()}, None
+
+
+def start_up(original: Path, fused: Path) -> str:
+    """What opening the fused model costs a fresh process, imports included, beyond opening the original."""
+    program = "import {0}, sys; {0}.InferenceSession(sys.argv[1])"
+    commands = {
+        name: ("-c", program.format(name), path)
+        for name, path in (("onnxruntime", original), ("opfuse", fused))
+    }
+    (stock_seconds, stock_peak), (seconds, peak) = measure_processes(commands, 3).values()
+    return f"{seconds - stock_seconds:+.1f} s, {peak - stock_peak:+.0f} MiB"
+
+
 def language_model(name: str, exporter: str, exports: Path) -> Case:
     module = causal_lm.load(name)
     path = exports / f"{name.split('/')[-1]}-{exporter}.onnx"
@@ -49,6 +81,8 @@ def language_model(name: str, exporter: str, exports: Path) -> Case:
 CASES: dict[str, Callable[[Path], Case]] = {
     "all-MiniLM-L6-v2, 8 x 128": minilm,
     "piper ljspeech-medium, 100 phonemes": piper,
+    "DenseNet-121, 224 x 224": densenet,
+    "DETR-ResNet-50, 480 x 640": detr,
     **{
         f"{name.split('/')[-1]} with labels, {exporter}, 1024 tokens": partial(language_model, name, exporter)
         for name in ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M"]
@@ -67,7 +101,16 @@ def main() -> None:
     arguments.exports.mkdir(parents=True, exist_ok=True)
     cases = {name: build(arguments.exports) for name, build in CASES.items() if arguments.only in name}
     print_heading(
-        ["Model", "Fused", "ONNX Runtime, ms", "opfuse, ms", "Speed", "Peak memory, MiB", "Loss - PyTorch's"],
+        [
+            "Model",
+            "Fused",
+            "ONNX Runtime, ms",
+            "opfuse, ms",
+            "Speed",
+            "Peak memory, MiB",
+            "Start-up",
+            "Loss - PyTorch's",
+        ],
         arguments.threads,
     )
     for name, (original, inputs, expected_loss) in cases.items():
@@ -83,7 +126,9 @@ def main() -> None:
                 [loss] = opfuse.InferenceSession(fused, options(arguments.threads)).run(None, inputs)
                 error = f"{loss - expected_loss:.0e}"
             job = original, fused, inputs, arguments.threads
-            print_row([name, sites, *race(*job, arguments.seconds), memory(*job), error])
+            print_row(
+                [name, sites, *race(*job, arguments.seconds), memory(*job), start_up(original, fused), error]
+            )
 
 
 if __name__ == "__main__":

@@ -1,88 +1,77 @@
-"""Single fused sites against stock ONNX Runtime on the original model."""
+"""Single fused sites against ONNX Runtime, PyTorch and the hardware's limit. Needs `opfuse[bench]`."""
+
+import os
+
+# OpenMP's idle threads would otherwise spin on while the next job is timed.
+os.environ.setdefault("GOMP_SPINCOUNT", "20000")
 
 import argparse
+import ctypes
+import sys
 import tempfile
-from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
-import numpy as np
+import chart
 import onnx
-import onnx_ir as ir
-from harness import memory, print_heading, print_row, race
+import torch
+from cases import Case, all_cases
+from harness import memory, milliseconds, print_heading, print_row, session_jobs
 
 import opfuse
-from opfuse.core.facts import FLOAT16, FLOAT32, Array, dtype_name
-from opfuse.models import sites
+from opfuse.runtime.runner import interleaved_seconds
 
-Case = tuple[onnx.ModelProto, dict[str, Array]]
-random = np.random.default_rng(0)
+PEERS = ("ONNX Runtime", "torch eager", "torch.compile", "Limit")
 
 
-def normal(shape: tuple[int, ...], dtype: ir.DataType) -> Array:
-    return random.standard_normal(shape, np.float32).astype(dtype.numpy())
+def keep_the_heap_warm() -> None:
+    """With glibc's defaults, page faults would make PyTorch's large outputs several times slower."""
+    if sys.platform == "linux":
+        trim_threshold, mmap_max = -1, -4
+        ctypes.CDLL(None).mallopt(trim_threshold, -1)
+        ctypes.CDLL(None).mallopt(mmap_max, 0)
 
 
-def scale(shape: tuple[int, ...], operand: tuple[int, ...], dtype: ir.DataType) -> Case:
-    return sites.affine(shape, operand, dtype), {"x": normal(shape, dtype)}
-
-
-def loss(rows: int, vocabulary: int, dtype: ir.DataType) -> Case:
-    inputs = {"logits": normal((rows, vocabulary), dtype), "labels": random.integers(0, vocabulary, rows)}
-    return sites.cross_entropy(vocabulary, dtype), inputs
-
-
-def head(rows: int, hidden: int, vocabulary: int, dtype: ir.DataType) -> Case:
-    inputs = {"hidden": normal((rows, hidden), dtype), "labels": random.integers(0, vocabulary, rows)}
-    return sites.head_and_loss(hidden, vocabulary, dtype), inputs
-
-
-def cases() -> Iterator[tuple[str, Callable[[], Case]]]:
-    for shape, operand, dtype in (
-        ((32, 64, 112, 112), (64, 1, 1), FLOAT32),
-        ((32, 64, 112, 112), (64, 1, 1), FLOAT16),
-        ((8, 512, 768), (768,), FLOAT32),
-        ((1, 128, 384), (384,), FLOAT32),
-        ((8, 224, 224, 3), (3,), FLOAT32),
-        ((1, 16), (16,), FLOAT32),
-    ):
-        yield f"Scale {list(shape)} {dtype_name(dtype)}", partial(scale, shape, operand, dtype)
-    for rows, vocabulary, dtype in (
-        (2048, 50257, FLOAT32),
-        (2048, 50257, FLOAT16),
-        (512, 151936, FLOAT32),
-        (262144, 21, FLOAT32),
-        (8, 10, FLOAT32),
-    ):
-        yield f"Loss {[rows, vocabulary]} {dtype_name(dtype)}", partial(loss, rows, vocabulary, dtype)
-    for sizes, dtype in (
-        ((1024, 768, 50257), FLOAT32),
-        ((1024, 768, 50257), FLOAT16),
-        ((16, 768, 50257), FLOAT32),
-        ((4, 768, 50257), FLOAT32),
-        ((1, 768, 50257), FLOAT32),
-        ((512, 4096, 32000), FLOAT32),
-    ):
-        yield f"Head and loss {' x '.join(map(str, sizes))} {dtype_name(dtype)}", partial(head, *sizes, dtype)
+def measure(case: Case, original: Path, fused: Path, threads: int, seconds: float) -> dict[str, float]:
+    jobs = {**session_jobs(original, fused, case.inputs, threads), "Limit": case.limit(threads)}
+    if case.function is not None:
+        torch.set_num_threads(threads)
+        torch.compiler.reset()
+        tensors = case.tensors()
+        jobs["torch eager"] = partial(case.function, *tensors)
+        jobs["torch.compile"] = partial(torch.compile(case.function, dynamic=False), *tensors)
+    return interleaved_seconds(jobs, seconds)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--seconds", type=float, default=3, help="how long to time each case")
     parser.add_argument("--only", default="", help="only cases whose name contains this")
+    parser.add_argument("--chart", type=Path, help="also draw the last thread count's ratios")
     arguments = parser.parse_args()
-    print_heading(["Case", "ONNX Runtime, ms", "opfuse, ms", "Speed", "Peak memory, MiB"], arguments.threads)
-    with tempfile.TemporaryDirectory() as folder:
-        original, fused = Path(folder, "original.onnx"), Path(folder, "fused.onnx")
-        for name, build in cases():
-            if arguments.only in name:
-                model, inputs = build()
-                original.with_suffix(".data").unlink(missing_ok=True)
-                onnx.save(model, original, save_as_external_data=True, location="original.data")
-                opfuse.optimize(original, verify=False).save(fused)
-                job = original, fused, inputs, arguments.threads
-                print_row([name, *race(*job, arguments.seconds), memory(*job)])
+    keep_the_heap_warm()
+    print_heading(["Case", "opfuse, ms", *PEERS, "Peak memory, MiB"], " / ".join(map(str, arguments.threads)))
+    ratios = {}
+    for name, build in all_cases():
+        if arguments.only not in name:
+            continue
+        with tempfile.TemporaryDirectory() as folder:
+            case, original, fused = build(), Path(folder, "original.onnx"), Path(folder, "fused.onnx")
+            copy = onnx.ModelProto.FromString(case.model.SerializeToString())
+            onnx.save(copy, original, save_as_external_data=True, location="original.data")
+            opfuse.optimize(original, verify=False).save(fused)
+            runs = [
+                measure(case, original, fused, threads, arguments.seconds) for threads in arguments.threads
+            ]
+            peaks = memory(original, fused, case.inputs, arguments.threads[-1])
+        cells = [
+            " / ".join(f"{run[peer] / run['opfuse']:.2f}" for run in runs if peer in run) for peer in PEERS
+        ]
+        print_row([name, " / ".join(milliseconds(run["opfuse"]) for run in runs), *cells, peaks])
+        ratios[name] = {peer: runs[-1][peer] / runs[-1]["opfuse"] for peer in PEERS[:3] if peer in runs[-1]}
+    if arguments.chart:
+        chart.draw(ratios, arguments.threads[-1], arguments.chart)
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ from opfuse.core.inference import infer
 from opfuse.core.io import stash
 from opfuse.core.operator import DOMAIN, fused_nodes
 from opfuse.core.report import Miss, Report, Verdict
+from opfuse.runtime import policy
 from opfuse.targets import find_target
 
 OLDEST_OPSET = 7
@@ -99,6 +100,7 @@ def rewrite(
     if chosen.chip and chosen.chip.advice:
         notes.append(f"{chosen.name} ({chosen.chip.family}) has no fused operator: {chosen.chip.advice}.")
     bodies.attach_functions(model)
+    policy.mark_if_ready(model)
     verdict = Verdict("skipped", "verification was turned off")
     return Report(chosen.name, driver.fusions, misses, before, _count_operators(model), verdict, notes)
 
@@ -145,5 +147,6 @@ def expand(path_or_model_proto: io.ModelSource) -> Result:
     infer(model)
     bodies.expand(model)
     bodies.attach_functions(model)
+    policy.mark_if_ready(model)
     verdict = Verdict("skipped", "expanding does not verify")
     return Result(model, Report("standard", [], [], before, _count_operators(model), verdict))

@@ -12,10 +12,6 @@ from opfuse.core.facts import BFLOAT16, Array
 _TYPE = "tensor(bfloat16)"
 
 
-def is_on_the_interface(session: Any) -> bool:
-    return any(argument.type == _TYPE for argument in (*session.get_inputs(), *session.get_outputs()))
-
-
 def _to_ort(value: Any) -> Any:
     if isinstance(value, ort.OrtValue):
         return value

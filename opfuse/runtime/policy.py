@@ -7,11 +7,12 @@ import onnx_ir as ir
 from opfuse.core import bodies, graphs, views
 from opfuse.core.builder import Builder
 from opfuse.core.facts import BFLOAT16, dtype_of, facts_of
-from opfuse.core.operator import FusedNode
+from opfuse.core.operator import FusedNode, fused_nodes
 from opfuse.core.patterns import Pattern, Var, op, through
 from opfuse.custom_ops.linear_online_max_sum import LINEAR_ONLINE_MAX_SUM, project
 from opfuse.custom_ops.online_max_sum import ONLINE_MAX_SUM
 from opfuse.custom_ops.scale import SCALE, multiply_add
+from opfuse.runtime.readiness import READY
 
 
 def _past_cast(value: ir.Value) -> ir.Value | None:
@@ -79,3 +80,11 @@ def _lower(b: Builder, fused: FusedNode) -> Sequence[ir.Value] | None:
 def expand_where_faster(model: ir.Model) -> int:
     """Turn such nodes back into the plain ones that ONNX Runtime recognises, and say how many."""
     return bodies.expand(model, _lower)
+
+
+def mark_if_ready(model: ir.Model) -> None:
+    """Spare sessions from reading the graph where they would find nothing to expand."""
+    model.metadata_props.pop(READY, None)
+    nodes = fused_nodes(model.graph)
+    if nodes and not any(map(reason_to_expand, nodes)):
+        model.metadata_props[READY] = "1"

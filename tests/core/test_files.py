@@ -39,8 +39,12 @@ def test_metadata_survives():
     original.graph.output[0].doc_string = "result"
     original.graph.input[0].type.tensor_type.shape.dim[0].denotation = "DATA_BATCH"
     fused = fuse(original, X).model
-    for field in "doc_string", "domain", "model_version", "producer_name", "metadata_props":
+    for field in "doc_string", "domain", "model_version", "producer_name":
         assert getattr(fused, field) == getattr(original, field)
+    assert [(each.key, each.value) for each in fused.metadata_props] == [
+        ("licence", "MIT"),
+        ("opfuse.ready_for_cpu", "1"),
+    ]
     for field in "doc_string", "name", "input", "output":
         assert getattr(fused.graph, field) == getattr(original.graph, field)
 

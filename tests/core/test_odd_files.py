@@ -11,8 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import opfuse
-from opfuse.core import limits
-from opfuse.core.io import wire
+from opfuse.core import limits, wire
 from opfuse.models import sites, tiny_lm
 from support import affine_model, assert_same, model, normal
 

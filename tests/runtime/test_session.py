@@ -19,6 +19,7 @@ from support import (
     model,
     normal,
     operators,
+    python,
     run_stock,
     session_options,
 )
@@ -124,6 +125,20 @@ def test_without_kernels_the_portable_back_end_takes_over(monkeypatch):
     assert_close(session.run(None, X)[0], EXPECTED)
     with pytest.raises(opfuse.OpfuseError, match="GCC or Clang"):
         opfuse.library_path()
+
+
+@pytest.mark.parametrize(("original", "imports_onnx"), [(affine_model(), False), (AFTER_CONV, True)])
+def test_a_session_imports_onnx_only_to_change_the_model(tmp_path, original, imports_onnx):
+    opfuse.optimize(original, verify=False).save(tmp_path / "fused.onnx")
+    code = "import opfuse, sys; opfuse.InferenceSession(sys.argv[1]); print('onnx' in sys.modules)"
+    assert python("-c", code, tmp_path / "fused.onnx").stdout.strip() == str(imports_onnx)
+
+
+def test_a_newer_domain_is_refused_despite_the_mark():
+    newer = onnx.ModelProto.FromString(FUSED.SerializeToString())
+    newer.opset_import[-1].version = 2
+    with pytest.raises(opfuse.OpfuseError, match="upgrade opfuse"):
+        opfuse.InferenceSession(newer.SerializeToString())
 
 
 def test_providers_in_onnx_runtimes_position():

@@ -22,7 +22,7 @@ OPFUSE_INLINE Vec exp2_fraction(Vec f) {
 
 OPFUSE_INLINE Vec power_of_two(Vec rounded) { return bit_cast<Vec>(bit_cast<Bits>(rounded) << 23); }
 
-// total + exp(x), for x <= 0 or NaN. Terms below 2^-126, and so -inf, add exactly nothing.
+// total + exp(x), for x below 88 or NaN. Terms below 2^-126, and so -inf, add exactly nothing.
 OPFUSE_INLINE Vec add_exp(Vec total, Vec x) {
   x = max(splat(-88.0f), x);
   const Vec rounded = fma(x, splat(kLog2e), splat(kRounder));

@@ -6,13 +6,31 @@
 namespace opfuse::simd {
 namespace {
 
-// A block is read twice, for its maximum and for its sum, and the second read hits L1.
+// Blocks are summed against an earlier maximum, so that one read gives both their sum and their own
+// maximum. Only a block that rises more than kHeadroom above it is read again, from L1.
 constexpr int64_t kBlock = 1024;
+constexpr float kHeadroom = 3;
+constexpr int64_t kPrefetchBytes = 3072;
 constexpr int64_t kStep = 4 * kLanes;
 
 template <class T>
 OPFUSE_INLINE Vec load_padded(const T* logits, int64_t count) {
   return first_lanes(count) ? load_first(logits, count) : splat(-kInfinity);
+}
+
+struct Pair {
+  Vec first, second;
+};
+
+template <class T>
+OPFUSE_INLINE Pair load_unordered(const T* logits) {
+  return {load(logits), load(logits + kLanes)};
+}
+
+// Splitting even from odd takes half the work of widening in order.
+OPFUSE_INLINE Pair load_unordered(const BFloat* logits) {
+  const Bits both = read<Bits>(logits);
+  return {bit_cast<Vec>(both << 16), bit_cast<Vec>(both & 0xffff0000)};
 }
 
 // Skips NaN.
@@ -29,22 +47,30 @@ OPFUSE_INLINE float block_max(const T* logits, int64_t count, float so_far) {
   return max_of_lanes(all);
 }
 
+// The block's maximum, which skips NaN, and its sum of exp(logit - shift).
 template <class T>
-OPFUSE_INLINE float block_sum(const T* logits, int64_t count, float shift) {
-  Vec sums[4] = {};
+OPFUSE_INLINE MaxSum scan_block(const T* logits, int64_t count, float shift) {
+  Vec sums[2] = {}, best[2] = {splat(-kInfinity), splat(-kInfinity)};
+  const auto take = [&](int chain, Vec values) __attribute__((always_inline)) {
+    best[chain] = max(values, best[chain]);
+    sums[chain] = add_exp(sums[chain], values - shift);
+  };
   int64_t i = 0;
   for (; i + kStep <= count; i += kStep) {
-    // The next block arrives while this one's exponentials keep the core busy.
-    const uintptr_t ahead = reinterpret_cast<uintptr_t>(logits + i) + kBlock * sizeof(T);
+    // Later logits arrive while these exponentials keep the core busy.
+    const uintptr_t ahead = reinterpret_cast<uintptr_t>(logits + i) + kPrefetchBytes;
     for (uintptr_t line = 0; line < kStep * sizeof(T); line += 64) {
       __builtin_prefetch(reinterpret_cast<const void*>(ahead + line));
     }
-    for (int k = 0; k < 4; ++k) sums[k] = add_exp(sums[k], load(logits + i + k * kLanes) - shift);
+    for (int k = 0; k < 4; k += 2) {
+      const Pair pair = load_unordered(logits + i + k * kLanes);
+      take(0, pair.first);
+      take(1, pair.second);
+    }
   }
-  Vec all = (sums[0] + sums[1]) + (sums[2] + sums[3]);
-  for (; i + kLanes <= count; i += kLanes) all = add_exp(all, load(logits + i) - shift);
-  if (i < count) all = add_exp(all, load_padded(logits + i, count - i) - shift);
-  return sum_of_lanes(all);
+  for (; i + kLanes <= count; i += kLanes) take(0, load(logits + i));
+  if (i < count) take(1, load_padded(logits + i, count - i));
+  return {max_of_lanes(max(best[0], best[1])), sum_of_lanes(sums[0] + sums[1])};
 }
 
 template <class T>
@@ -58,16 +84,21 @@ bool holds_nan(const T* logits, int64_t count) {
 template <class T>
 MaxSum max_sum(const void* data, int64_t count) {
   const T* logits = static_cast<const T*>(data);
-  float highest = -kInfinity;
+  // Shifting by -inf would turn a leading run of -inf into NaN.
+  float highest = block_max(logits, smaller(kBlock, count), -kInfinity);
+  float shift = highest > -__FLT_MAX__ ? highest : -__FLT_MAX__;
   double sum = 0;
   for (int64_t begin = 0; begin < count; begin += kBlock) {
     const int64_t size = smaller(kBlock, count - begin);
-    const float raised = block_max(logits + begin, size, highest);
-    if (begin && raised > highest) sum *= __builtin_exp(double{highest} - raised);
-    highest = raised;
-    // Shifting by -inf would turn a leading run of -inf into NaN.
-    sum += block_sum(logits + begin, size, highest == -kInfinity ? 0.0f : highest);
+    MaxSum block = scan_block(logits + begin, size, shift);
+    if (block.max - shift > kHeadroom) {
+      sum *= __builtin_exp(double{shift} - block.max);
+      block = scan_block(logits + begin, size, shift = block.max);
+    }
+    highest = block.max > highest ? block.max : highest;
+    sum += block.sum;
   }
+  if (highest > shift) sum *= __builtin_exp(double{shift} - highest);
   if (__builtin_isnan(sum) && holds_nan(logits, count)) highest = __builtin_nanf("");
   return {highest, static_cast<float>(sum)};
 }
@@ -75,7 +106,8 @@ MaxSum max_sum(const void* data, int64_t count) {
 template <class T>
 void softmax(const void* data, float* out, int64_t count, MaxSum row, bool bypass_cache) {
   const T* logits = static_cast<const T*>(data);
-  transform(out, count, bypass_cache, [=](auto lanes) { return exp(lanes(logits) - row.max) / row.sum; });
+  const float share = 1 / row.sum;
+  transform(out, count, bypass_cache, [=](auto lanes) { return exp(lanes(logits) - row.max) * share; });
   if (bypass_cache) finish_streaming();
 }
 

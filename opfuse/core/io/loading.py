@@ -13,8 +13,8 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
-from opfuse.core import graphs, limits
-from opfuse.core.io import formats, protos, stash, wire
+from opfuse.core import graphs, limits, wire
+from opfuse.core.io import formats, protos, stash
 from opfuse.core.io.blobs import DeferredTensor, FileRange, OpenFile
 from opfuse.core.names import Names
 from opfuse.core.operator import DOMAIN, DOMAIN_VERSION

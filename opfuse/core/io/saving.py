@@ -14,8 +14,8 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import EncodeError
 
-from opfuse.core import graphs
-from opfuse.core.io import atomic, formats, protos, stash, wire
+from opfuse.core import graphs, wire
+from opfuse.core.io import atomic, formats, protos, stash
 from opfuse.core.io.blobs import Blob, DeferredTensor, FileRange, OpenFile
 from opfuse.core.io.loading import DATA_FILES, IMPLIED_INPUTS, MODEL_FILE
 from opfuse.errors import OpfuseError

@@ -4,7 +4,7 @@ import mmap
 from collections.abc import Iterator
 from typing import NamedTuple
 
-GRAPH = 7  # in ModelProto
+GRAPH, OPSET_IMPORT, METADATA = 7, 8, 14  # in ModelProto
 INITIALIZER = 5  # in GraphProto
 RAW_DATA = 9  # in TensorProto
 
@@ -87,3 +87,10 @@ def strip_weights(data: Buffer, threshold: int) -> tuple[bytes, dict[int, tuple[
 
     fields = _fields(data, 0, len(data))
     return b"".join(graph(f) if f.number == GRAPH else data[f.start : f.end] for f in fields), ranges
+
+
+def top_level(data: Buffer, number: int) -> list[bytes]:
+    """The contents of one repeated field of a message."""
+    return [
+        data[field.payload : field.end] for field in _fields(data, 0, len(data)) if field.number == number
+    ]

@@ -1,0 +1,61 @@
+"""Fits a model and a session's options to a back end."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+
+import opfuse.custom_ops  # noqa: F401  (registers the operators)
+from opfuse.core import bodies, io
+from opfuse.core.inference import infer
+from opfuse.core.io.loading import DATA_FILES
+from opfuse.core.operator import DOMAIN, fused_nodes
+from opfuse.runtime import bridge, library, policy
+
+
+def _has_kernels(options: Any) -> bool:
+    """The library leaves this mark on options that it is registered with."""
+    try:
+        return bool(options.get_session_config_entry(f"{DOMAIN}.registered"))
+    except RuntimeError:
+        return False
+
+
+def _prepare(model: ir.Model, backend: str, options: Any) -> bool:
+    """Fit the model and the options to a back end, and say whether that changed the model."""
+    if DOMAIN not in model.opset_imports:
+        return False
+    infer(model)
+    changed = policy.expand_where_faster(model) > 0
+    nodes = fused_nodes(model.graph)
+    if backend == "native":
+        options.register_custom_ops_library(library.library_path())
+        return changed
+    if backend == "python":
+        bridge.route_to_python(model, nodes)
+        options.register_custom_ops_library(bridge.library_path())
+    elif _has_kernels(options):
+        bodies.expand(model)  # a registered kernel would win over the function
+    elif all(fused.node.op_identifier() in model.functions for fused in nodes):
+        return changed
+    bodies.attach_functions(model)
+    return True
+
+
+@contextlib.contextmanager
+def prepared(source: io.ModelSource, backend: str, options: Any) -> Iterator[str | bytes]:
+    """What to hand to ONNX Runtime."""
+    model = io.load(source)
+    changed = _prepare(model, backend, options)
+    # ONNX Runtime refuses data that a link leads out of the folder, as in a Hugging Face cache.
+    is_linked = any(file.path.is_symlink() for file in model.meta[DATA_FILES])
+    if changed or is_linked or isinstance(source, onnx.ModelProto) or io.is_text(source):
+        with io.serialize(model).loadable() as loadable:
+            del model
+            yield loadable
+    else:
+        del model
+        yield source if isinstance(source, bytes) else os.fspath(source)
