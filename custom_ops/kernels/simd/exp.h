@@ -32,6 +32,14 @@ OPFUSE_INLINE Vec add_exp(Vec total, Vec x) {
 
 // For any x. Subnormal results are kept, because label smoothing takes their logarithm.
 OPFUSE_INLINE Vec exp(Vec x) {
+#if defined(__AVX2__) && !defined(OPFUSE_AVX512)
+  // Nearly always, every result is a normal number, and half the steps below can go.
+  const Vec size = bit_cast<Vec>(bit_cast<Bits>(x) & 0x7fffffff);
+  if (__builtin_expect(!_mm256_movemask_ps(bit_cast<Vec>(size > 87.0f)), 1)) {
+    const Vec rounded = fma(x, splat(kLog2e), splat(kRounder));
+    return exp2_fraction(fma(x, splat(kLog2eRest), fma(x, splat(kLog2e), kRounder - rounded))) * power_of_two(rounded);
+  }
+#endif
   x = min(splat(89.0f), max(splat(-105.0f), x));
   const Vec n = fma(x, splat(kLog2e), splat(kRounder)) - kRounder;
 #if defined(__AVX2__) || defined(__aarch64__)

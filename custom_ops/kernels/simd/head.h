@@ -126,7 +126,10 @@ void project_dots(const Tile& tile, const float* input, int64_t depth, const T* 
       }
     };
     int64_t k = 0;
-    for (; k + kLanes <= depth; k += kLanes) step([k](auto* source) { return load(source + k); });
+    for (; k + kLanes <= depth; k += kLanes) {
+      for (const T* row : rows) prefetch(row + k, kAtOnce * depth * sizeof(T));
+      step([k](auto* source) { return load(source + k); });
+    }
     if (k < depth) step([&](auto* source) { return load_first(source + k, depth - k); });
     for (int r = 0; r < kAtOnce; ++r) {
       Vec logits = {};

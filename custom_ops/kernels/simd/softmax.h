@@ -58,10 +58,7 @@ OPFUSE_INLINE MaxSum scan_block(const T* logits, int64_t count, float shift) {
   int64_t i = 0;
   for (; i + kStep <= count; i += kStep) {
     // Later logits arrive while these exponentials keep the core busy.
-    const uintptr_t ahead = reinterpret_cast<uintptr_t>(logits + i) + kPrefetchBytes;
-    for (uintptr_t line = 0; line < kStep * sizeof(T); line += 64) {
-      __builtin_prefetch(reinterpret_cast<const void*>(ahead + line));
-    }
+    for (uint64_t line = 0; line < kStep * sizeof(T); line += 64) prefetch(logits + i, kPrefetchBytes + line);
     for (int k = 0; k < 4; k += 2) {
       const Pair pair = load_unordered(logits + i + k * kLanes);
       take(0, pair.first);

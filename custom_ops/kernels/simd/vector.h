@@ -62,6 +62,11 @@ OPFUSE_INLINE T read(const void* source) {
 
 OPFUSE_INLINE int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 
+// The address may lie past the end of the data.
+OPFUSE_INLINE void prefetch(const void* data, int64_t bytes_ahead) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(data) + bytes_ahead));
+}
+
 // Subtracting zero keeps the sign of -0, which adding it would lose.
 OPFUSE_INLINE Vec splat(float value) { return value - Vec{}; }
 
@@ -251,7 +256,9 @@ OPFUSE_INLINE void transform(T* target, int64_t count, bool bypass_cache, Comput
   if (bypass_cache) {
     i = -reinterpret_cast<uintptr_t>(target) / sizeof(T) % kLanes;
     if (i) first(i);
-    for (; i + kLanes <= count; i += kLanes) stream(target + i, at(i));
+    for (; i + kLanes <= count; i += kLanes) {
+      stream(target + i, compute([i](auto* source) { return prefetch(source + i, 2048), load(source + i); }));
+    }
   } else {
 #pragma GCC unroll 4
     for (; i + kLanes <= count; i += kLanes) store(target + i, at(i));
