@@ -1,9 +1,12 @@
+import errno
+
 import numpy as np
 import onnx
 import pytest
 from onnx import helper, numpy_helper
 
 import opfuse
+from opfuse.core.io import blobs
 from support import BACKENDS, affine_model, assert_close, fuse, model, normal, run_stock
 
 X = {"x": normal(2, 3, 4)}
@@ -149,3 +152,20 @@ def test_missing_external_data_is_named(tmp_path):
     (tmp_path / "weights.bin").unlink()
     with pytest.raises(opfuse.OpfuseError, match=r"weights\.bin"):
         opfuse.optimize(source)
+
+
+@pytest.mark.parametrize("fault", [OSError(errno.ENOSPC, "No space left on device"), KeyboardInterrupt()])
+@pytest.mark.parametrize("output", ["model.onnx", "earlier.onnx"])
+def test_a_write_that_breaks_off_loses_nothing(tmp_path, monkeypatch, fault, output):
+    result = opfuse.optimize(save_external(tmp_path / "model.onnx"), verify=False)
+    result.save(tmp_path / "earlier.onnx")
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+
+    def break_off(_):
+        yield b"the first part"
+        raise fault
+
+    monkeypatch.setattr(blobs.FileRange, "chunks", break_off)
+    with pytest.raises((opfuse.OpfuseError, KeyboardInterrupt)):
+        result.save(tmp_path / output)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
