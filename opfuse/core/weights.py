@@ -33,6 +33,6 @@ def stored_copy(tensor: ir.TensorProtocol, graph: ir.Graph) -> ir.Value | None:
     """Another initializer that the graph reads, with the tensor's very bits."""
     for value in graph.initializers.values():
         other = stored_tensor(value)
-        if other is not None and other is not tensor and are_equal(other, tensor) and value.uses():
+        if other is not None and other is not tensor and value.uses() and are_equal(other, tensor):
             return value
     return None

@@ -44,6 +44,11 @@ class Runner:
             self.session = InferenceSession(model, options, backend)
         self._names = [output.name for output in self.session.get_outputs()]
 
+    @staticmethod
+    def of(model: io.Serialized, backend: str = "native", threads: int = 0) -> "Runner":
+        with model.loadable() as loadable:
+            return Runner(loadable, backend, threads)
+
     def __call__(self, inputs: Mapping[str, Array]) -> dict[str, Any]:
         with _translated("run the model"):
             return dict(zip(self._names, self.session.run(None, inputs), strict=True))

@@ -1,5 +1,6 @@
 """When two results count as the same."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +21,10 @@ class Difference:
     fault: str = ""
     # False if no finite number was compared, so that agreement shows nothing.
     informative: bool = True
+
+
+def loosest_tolerance(dtypes: Iterable[ir.DataType | None]) -> float:
+    return max((TOLERANCES[dtype] for dtype in dtypes if dtype in TOLERANCES), default=0.0)
 
 
 def compare(expected: Any, actual: Any, least_tolerance: float = 0.0) -> Difference:

@@ -16,7 +16,7 @@ from opfuse.core.report import Verdict
 from opfuse.errors import CheckFailedError, OpfuseError, counted
 from opfuse.runtime.memory import available_bytes
 from opfuse.runtime.runner import RunError, Runner
-from opfuse.verification.comparison import TOLERANCES, compare
+from opfuse.verification.comparison import compare, loosest_tolerance
 from opfuse.verification.diff import Diff, site_name
 from opfuse.verification.inputs import TRIALS, generate
 
@@ -132,8 +132,7 @@ def _as_model(
 def _runner(model: io.Serialized, is_original: bool) -> Callable[[Mapping[str, Array]], Any]:
     names = [each.name for each in model.skeleton.graph.input]
     try:
-        with model.loadable() as loadable:
-            session = Runner(loadable, threads=1)
+        session = Runner.of(model, threads=1)
     except RunError:
         if not is_original:
             raise
@@ -155,7 +154,7 @@ def _check(original: ir.Model, fused: ir.Model, diff: Diff, site: ir.Value, cut:
     before = _runner(_as_model(original, diff.twins[site], *cut.old), is_original=True)
     after = _runner(_as_model(fused, site, *cut.new), is_original=False)
     dtypes = {dtype_of(value) for node in cut.old[0] for value in (*node.inputs, *node.outputs) if value}
-    tolerance = max((TOLERANCES[dtype] for dtype in dtypes if dtype in TOLERANCES), default=0.0)
+    tolerance = loosest_tolerance(dtypes)
     errors: list[float] = []
     for seed, trial in enumerate(TRIALS):
         feed = generate(cut.inputs, trial, seed)

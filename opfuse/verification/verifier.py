@@ -40,22 +40,24 @@ def _require_room(model: ir.Model, most_weights: float) -> None:
         raise OpfuseError(f"it has {stored / 2**30:.1f} GiB of weights; `opfuse verify` runs it all the same")
 
 
+def _fixed_sizes(original: ir.Model, fused: ir.Model) -> dict[str, int]:
+    """The original's dynamic dimensions that the fused model has fixed."""
+    return {
+        handle: size
+        for old, new in zip(original.graph.inputs, fused.graph.inputs, strict=False)
+        for dim, size in zip(declared(old).shape or (), declared(new).shape or (), strict=False)
+        if isinstance(size, int) and (handle := dims.handle_of(dim))
+    }
+
+
 class _Pair:
     def __init__(self, source: io.ModelSource, fused: ir.Model) -> None:
         self.source, self.fused = source, fused
-        # The original's dynamic dimensions that the fused model has fixed; known once `original` is read.
-        self.fixed_sizes: dict[str, int] = {}
 
     @functools.cached_property
     def original(self) -> ir.Model:
         model = io.load(self.source)
-        self.fixed_sizes = {
-            handle: size
-            for old, new in zip(model.graph.inputs, self.fused.graph.inputs, strict=False)
-            for dim, size in zip(declared(old).shape or (), declared(new).shape or (), strict=False)
-            if isinstance(size, int) and (handle := dims.handle_of(dim))
-        }
-        infer(model, self.fixed_sizes)
+        infer(model, _fixed_sizes(model, self.fused))
         return model
 
     @functools.cached_property
@@ -150,6 +152,6 @@ def verify(
     verdict = pair.verify(
         inputs, float("inf"), ["native", "portable"] if fused_nodes(pair.fused.graph) else ["native"]
     )
-    if narrowed := [f"{name}={size}" for name, size in pair.fixed_sizes.items()]:
+    if narrowed := [f"{name}={size}" for name, size in _fixed_sizes(pair.original, pair.fused).items()]:
         verdict = dataclasses.replace(verdict, detail=f"{verdict.detail}; only for {', '.join(narrowed)}")
     return verdict

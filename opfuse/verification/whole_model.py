@@ -11,7 +11,7 @@ from opfuse.core.facts import Array
 from opfuse.core.operator import fused_nodes
 from opfuse.errors import BadInputsError, CheckFailedError, OpfuseError
 from opfuse.runtime.runner import RunError, Runner
-from opfuse.verification.comparison import TOLERANCES, compare
+from opfuse.verification.comparison import compare, loosest_tolerance
 from opfuse.verification.inputs import TRIALS, generate
 
 Feed = Mapping[str, Array]
@@ -30,11 +30,6 @@ class Agreement:
     # The worst error of each output that held a finite number.
     errors: dict[str, float]
     is_complete: bool
-
-
-def _open(model: io.Serialized, backend: str = "native") -> Runner:
-    with model.loadable() as loadable:
-        return Runner(loadable, backend)
 
 
 def _samples(original: Runner, fused: ir.Model) -> list[tuple[Feed, dict[str, Any]]]:
@@ -61,7 +56,7 @@ def _given_sample(original: Runner, feed: Feed) -> tuple[Feed, dict[str, Any]]:
 
 def _least_tolerance(model: ir.Model) -> float:
     dtypes = {facts.dtype for fused in fused_nodes(model.graph) for facts in fused.input_facts if facts}
-    return max((TOLERANCES[dtype] for dtype in dtypes if dtype in TOLERANCES), default=0.0)
+    return loosest_tolerance(dtypes)
 
 
 def compare_models(
@@ -82,7 +77,7 @@ def compare_models(
     for backend in backends:
         where = "" if backend == "native" else " in stock ONNX Runtime"
         try:
-            result = _open(io.serialize(fused), backend)
+            result = Runner.of(io.serialize(fused), backend)
             outputs = [result(feed) for feed, _ in samples]
         except RunError as error:
             raise MismatchError(f"the original runs but the fused model does not{where}. {error}") from error
@@ -107,7 +102,7 @@ def first_difference(
         outputs = serialized.skeleton.graph.output
         for name in {site.name for site in sites} - {each.name for each in outputs}:
             outputs.add(name=name)
-        return _open(serialized)(feed)
+        return Runner.of(serialized)(feed)
 
     try:
         expected, actual = run(original), run(fused)

@@ -10,7 +10,6 @@ using simd::kTileTokens;
 // One task takes this many classes for one block of tokens, whatever the thread count.
 constexpr int64_t kSegment = 2 * kTileClasses;
 constexpr int64_t kRowsPerTask = 256;
-constexpr int64_t kOtherShard = -1;
 
 struct Options {
   int64_t start, end;

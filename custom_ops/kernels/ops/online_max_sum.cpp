@@ -9,7 +9,6 @@ constexpr int64_t kSegment = 1 << 14;
 constexpr int64_t kElementsPerTask = 1 << 16;
 constexpr int64_t kRowsPerTask = 1 << 11;
 constexpr int64_t kWholeVocabulary = -1;
-constexpr int64_t kOtherShard = -1;
 
 struct Vocabulary {
   int64_t start, end;
