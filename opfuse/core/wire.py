@@ -4,9 +4,9 @@ import mmap
 from collections.abc import Iterator
 from typing import NamedTuple
 
-GRAPH, OPSET_IMPORT, METADATA = 7, 8, 14  # in ModelProto
-INITIALIZER = 5  # in GraphProto
-RAW_DATA = 9  # in TensorProto
+GRAPH, OPSET_IMPORT, METADATA, FUNCTION = 7, 8, 14, 25  # in ModelProto
+NODE, INITIALIZER, VALUE_INFO = 1, 5, 13  # in GraphProto
+RAW_DATA, EXTERNAL_DATA = 9, 13  # in TensorProto
 
 _VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
 
@@ -17,7 +17,7 @@ class WireError(Exception):
     """The bytes are not a message that this reader can walk."""
 
 
-class _Field(NamedTuple):
+class Field(NamedTuple):
     number: int  # 0 unless the field is length-delimited
     start: int
     payload: int
@@ -33,7 +33,7 @@ def _varint(data: Buffer, position: int, end: int) -> tuple[int, int]:
     raise WireError
 
 
-def _fields(data: Buffer, position: int, end: int) -> Iterator[_Field]:
+def fields(data: Buffer, position: int, end: int) -> Iterator[Field]:
     while position < end:
         start = position
         tag, payload = _varint(data, position, end)
@@ -49,16 +49,22 @@ def _fields(data: Buffer, position: int, end: int) -> Iterator[_Field]:
             raise WireError
         if position > end:
             raise WireError
-        yield _Field(tag >> 3 if kind == _DELIMITED else 0, start, payload, position)
+        yield Field(tag >> 3 if kind == _DELIMITED else 0, start, payload, position)
 
 
 def header(number: int, length: int) -> bytes:
     """The tag and length that open a length-delimited field."""
-    encoded = bytearray([number << 3 | _DELIMITED])
-    while length >= 0x80:
-        encoded.append(length & 0x7F | 0x80)
-        length >>= 7
-    return bytes([*encoded, length])
+    encoded = bytearray()
+    for value in number << 3 | _DELIMITED, length:
+        while value >= 0x80:
+            encoded.append(value & 0x7F | 0x80)
+            value >>= 7
+        encoded.append(value)
+    return bytes(encoded)
+
+
+def delimited(number: int, payload: bytes) -> bytes:
+    return header(number, len(payload)) + payload
 
 
 def strip_weights(data: Buffer, threshold: int) -> tuple[bytes, dict[int, tuple[int, int]]]:
@@ -66,31 +72,29 @@ def strip_weights(data: Buffer, threshold: int) -> tuple[bytes, dict[int, tuple[
     ranges: dict[int, tuple[int, int]] = {}
     count = 0
 
-    def tensor(field: _Field) -> bytes:
-        parts = list(_fields(data, field.payload, field.end))
+    def tensor(field: Field) -> bytes:
+        parts = list(fields(data, field.payload, field.end))
         raw = [part for part in parts if part.number == RAW_DATA]
         if len(raw) != 1 or raw[0].end - raw[0].payload < threshold:
             return data[field.start : field.end]
         ranges[count] = raw[0].payload, raw[0].end - raw[0].payload
         rest = data[field.payload : raw[0].start] + data[raw[0].end : field.end]
-        return header(INITIALIZER, len(rest)) + rest
+        return delimited(INITIALIZER, rest)
 
-    def graph(field: _Field) -> bytes:
+    def graph(field: Field) -> bytes:
         nonlocal count
         pieces = []
-        for part in _fields(data, field.payload, field.end):
+        for part in fields(data, field.payload, field.end):
             is_large = part.number == INITIALIZER and part.end - part.payload >= threshold
             pieces.append(tensor(part) if is_large else data[part.start : part.end])
             count += part.number == INITIALIZER
         rest = b"".join(pieces)
-        return header(GRAPH, len(rest)) + rest
+        return delimited(GRAPH, rest)
 
-    fields = _fields(data, 0, len(data))
-    return b"".join(graph(f) if f.number == GRAPH else data[f.start : f.end] for f in fields), ranges
+    parts = fields(data, 0, len(data))
+    return b"".join(graph(f) if f.number == GRAPH else data[f.start : f.end] for f in parts), ranges
 
 
 def top_level(data: Buffer, number: int) -> list[bytes]:
     """The contents of one repeated field of a message."""
-    return [
-        data[field.payload : field.end] for field in _fields(data, 0, len(data)) if field.number == number
-    ]
+    return [data[field.payload : field.end] for field in fields(data, 0, len(data)) if field.number == number]

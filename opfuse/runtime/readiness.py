@@ -1,29 +1,126 @@
-"""Whether ONNX Runtime can take a model as it is. This imports no onnx, which alone costs about a second."""
+"""Opens a marked model without importing onnx, which alone costs about a second.
 
+The marks only choose between a node's kernel and its own function, so a stale one costs nothing but speed.
+"""
+
+import contextlib
+import json
 import mmap
 import os
+import secrets
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
 
 from opfuse.core import wire
 
-# A key of the model's metadata: no fused node would be faster expanded. A stale one costs only speed.
+# Keys of the model's metadata. READY: no fused node would be faster expanded, except those in PLAIN.
 READY = "opfuse.ready_for_cpu"
+# A JSON list of the outputs of the main graph's nodes that are faster as their functions.
+PLAIN = "opfuse.plain_on_cpu"
+
 _DOMAIN = b"ai.opfuse"
+# No kernel is registered here, so ONNX Runtime inlines the function before it optimises.
+_PLAIN_DOMAIN = b"ai.opfuse.plain"
 _VERSION_1 = b"\x10\x01"
+_DECLARED_BY_US = b"opfuse.declared"
+_NAME, _VALUE, _NODE_OUTPUT, _NODE_DOMAIN, _FUNCTION_DOMAIN = 1, 2, 2, 7, 10
+_CHUNK_BYTES = 8 << 20
 
 
-def _scan(data: wire.Buffer) -> bool:
+def _plain_outputs(data: wire.Buffer) -> set[bytes] | None:
+    """None unless this is a binary model that is unfused or carries the mark."""
+    metadata = {
+        b"".join(wire.top_level(entry, _NAME)).decode(): b"".join(wire.top_level(entry, _VALUE))
+        for entry in wire.top_level(data, wire.METADATA)
+    }
     imports = wire.top_level(data, wire.OPSET_IMPORT)
     ours = [entry for entry in imports if _DOMAIN in entry]
-    is_marked = any(READY.encode() in entry for entry in wire.top_level(data, wire.METADATA))
-    return bool(imports) and all(is_marked and entry.endswith(_VERSION_1) for entry in ours)
+    if not imports or not all(READY in metadata and entry.endswith(_VERSION_1) for entry in ours):
+        return None
+    return {str(name).encode() for name in json.loads(metadata.get(PLAIN, "[]"))} if ours else set()
 
 
-def is_ready(source: object) -> bool:
-    """True for a binary model that is unfused or carries the mark."""
-    try:
-        if not isinstance(source, str | os.PathLike) or not os.path.isfile(source):
-            return isinstance(source, bytes) and _scan(source)
-        with open(source, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
-            return _scan(mapped)
-    except (OSError, ValueError, wire.WireError):
-        return False
+def _rerouted(data: wire.Buffer, outputs: set[bytes]) -> list[bytes | range]:
+    """The model with these nodes in the plain domain: new bytes, and ranges of the old ones.
+
+    A field that is appended to a message overrides the earlier one.
+    """
+
+    def graph_part(part: wire.Field) -> bytes | range:
+        if part.number in (wire.NODE, wire.VALUE_INFO):
+            content = data[part.payload : part.end]
+            if part.number == wire.NODE and wire.top_level(content, _NODE_DOMAIN) == [_DOMAIN]:
+                if outputs.intersection(wire.top_level(content, _NODE_OUTPUT)):
+                    return wire.delimited(wire.NODE, content + wire.delimited(_NODE_DOMAIN, _PLAIN_DOMAIN))
+            # ONNX Runtime picks its fusions by the shapes that it sees, and must pick the original's.
+            elif _DECLARED_BY_US in content and outputs.intersection(wire.top_level(content, _NAME)):
+                return b""
+        return range(part.start, part.end)
+
+    pieces: list[bytes | range] = []
+    for field in wire.fields(data, 0, len(data)):
+        if field.number == wire.GRAPH:
+            parts = list(map(graph_part, wire.fields(data, field.payload, field.end)))
+            pieces += [wire.header(wire.GRAPH, sum(map(len, parts))), *parts]
+        else:
+            pieces.append(range(field.start, field.end))
+    pieces += [
+        wire.delimited(wire.FUNCTION, function + wire.delimited(_FUNCTION_DOMAIN, _PLAIN_DOMAIN))
+        for function in wire.top_level(data, wire.FUNCTION)
+        if wire.top_level(function, _FUNCTION_DOMAIN) == [_DOMAIN]
+    ]
+    return [*pieces, wire.delimited(wire.OPSET_IMPORT, wire.delimited(_NAME, _PLAIN_DOMAIN) + _VERSION_1)]
+
+
+def _has_external_data(data: wire.Buffer) -> bool:
+    def within(parents: Iterator[wire.Field], number: int) -> Iterator[wire.Field]:
+        return (each for f in parents if f.number == number for each in wire.fields(data, f.payload, f.end))
+
+    tensors = within(within(wire.fields(data, 0, len(data)), wire.GRAPH), wire.INITIALIZER)
+    return any(field.number == wire.EXTERNAL_DATA for field in tensors)
+
+
+def _copy(source: Path, pieces: list[bytes | range], folder: Path, stack: contextlib.ExitStack) -> str:
+    path = folder / f".opfuse-{secrets.token_hex(6)}.tmp"
+    with source.open("rb") as old, path.open("xb") as new:
+        stack.callback(path.unlink)
+        for piece in pieces:
+            if isinstance(piece, bytes):
+                new.write(piece)
+                continue
+            old.seek(piece.start)
+            for start in piece[::_CHUNK_BYTES]:
+                new.write(old.read(min(_CHUNK_BYTES, piece.stop - start)))
+    return str(path)
+
+
+def _loadable(source: object, stack: contextlib.ExitStack) -> str | bytes | None:
+    if isinstance(source, bytes):
+        if not (outputs := _plain_outputs(source)):
+            return None if outputs is None else source
+        view = memoryview(source)
+        return b"".join(
+            p if isinstance(p, bytes) else view[p.start : p.stop] for p in _rerouted(source, outputs)
+        )
+    if not isinstance(source, str | os.PathLike) or not os.path.isfile(source):
+        return None
+    path = Path(source)
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        if not (outputs := _plain_outputs(data)):
+            return None if outputs is None else str(path)
+        pieces, is_split = _rerouted(data, outputs), _has_external_data(data)
+    # ONNX Runtime looks for external data in the model's own folder.
+    folder = path.parent if is_split else stack.enter_context(tempfile.TemporaryDirectory(prefix="opfuse-"))
+    return _copy(path, pieces, Path(folder), stack)
+
+
+@contextlib.contextmanager
+def ready(source: object) -> Iterator[str | bytes | None]:
+    """What to hand to a native session, or None if the graph has to be read first."""
+    with contextlib.ExitStack() as stack:
+        try:
+            loadable = _loadable(source, stack)
+        except (OSError, ValueError, TypeError, RecursionError, wire.WireError):
+            loadable = None
+        yield loadable

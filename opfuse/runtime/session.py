@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
 import warnings
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -18,6 +17,7 @@ if TYPE_CHECKING:
     from opfuse.core import io
 
 BACKENDS = ("native", "python", "portable")
+_CPU = ["CPUExecutionProvider"]
 
 
 def _usable(backend: str) -> str:
@@ -57,18 +57,20 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
         )
         self._open(providers, provider_options)
 
-    def _load_as_it_is(self, load: Callable[[object], None]) -> bool:
-        if self.backend != "native" or not readiness.is_ready(self._source):
+    def _load_if_ready(self, load: Callable[[object], None]) -> bool:
+        if self.backend != "native":
             return False
-        self._options.register_custom_ops_library(library.library_path())
-        with contextlib.suppress(Exception):  # the long way round mends the fault or names it
-            load(os.fspath(self._source) if isinstance(self._source, os.PathLike) else self._source)
-            return True
+        with readiness.ready(self._source) as loadable:
+            if loadable is not None:
+                self._options.register_custom_ops_library(library.library_path())
+                with contextlib.suppress(Exception):  # the long way round mends the fault or names it
+                    load(loadable)
+                    return True
         return False
 
     def _open(self, providers: Sequence[Any] | None, provider_options: Sequence[Any] | None) -> None:
         if not providers and not getattr(self._options, "has_providers", bool)():
-            providers = ["CPUExecutionProvider"]
+            providers = _CPU
         load = functools.partial(
             super().__init__,
             sess_options=self._options,
@@ -76,16 +78,27 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
             provider_options=provider_options,
             **self._keywords,
         )
-        if not self._load_as_it_is(load):
+        if not self._load_if_ready(load):
             from opfuse.runtime.preparation import prepared
 
             with prepared(self._source, self.backend, self._options) as loadable:
                 load(loadable)
-        if any(each.type == "tensor(bfloat16)" for each in (*self.get_inputs(), *self.get_outputs())):
+        inputs, outputs = self.get_inputs(), self.get_outputs()
+        self._has_bfloat16 = any(each.type == "tensor(bfloat16)" for each in (*inputs, *outputs))
+        is_plain = not self._has_bfloat16 and self.get_providers() == _CPU and hasattr(self, "_sess")
+        self._plain_inputs = {each.name for each in inputs} if is_plain else None
+        self._output_names = [each.name for each in outputs]
+
+    def run(self, output_names: Sequence[str] | None, input_feed: Any, run_options: Any = None) -> Any:
+        """The outputs with these names, or all of them, for a dict of input arrays."""
+        # ONNX Runtime's checks for other devices take as long as a small kernel does.
+        if type(input_feed) is dict and input_feed.keys() == self._plain_inputs:
+            return self._sess.run(output_names or self._output_names, input_feed, run_options)
+        if self._has_bfloat16:
             from opfuse.runtime import bfloat16
 
-            # Set here rather than overridden, so that other models pay nothing per run.
-            self.run = functools.partial(bfloat16.run, self)
+            return bfloat16.run(self, output_names, input_feed, run_options)
+        return super().run(output_names, input_feed, run_options)
 
     def set_providers(
         self, providers: Sequence[Any] | None = None, provider_options: Sequence[Any] | None = None

@@ -10,7 +10,7 @@ import pytest
 import opfuse
 from opfuse.core.operator import OPERATORS
 from opfuse.models import tiny_lm
-from opfuse.runtime import library
+from opfuse.runtime import library, readiness
 from support import (
     BACKENDS,
     affine_model,
@@ -127,11 +127,44 @@ def test_without_kernels_the_portable_back_end_takes_over(monkeypatch):
         opfuse.library_path()
 
 
-@pytest.mark.parametrize(("original", "imports_onnx"), [(affine_model(), False), (AFTER_CONV, True)])
-def test_a_session_imports_onnx_only_to_change_the_model(tmp_path, original, imports_onnx):
+@pytest.mark.parametrize("original", [affine_model(), AFTER_CONV, LAYER_NORM])
+def test_a_session_does_not_import_onnx(tmp_path, original):
     opfuse.optimize(original, verify=False).save(tmp_path / "fused.onnx")
     code = "import opfuse, sys; opfuse.InferenceSession(sys.argv[1]); print('onnx' in sys.modules)"
-    assert python("-c", code, tmp_path / "fused.onnx").stdout.strip() == str(imports_onnx)
+    assert python("-c", code, tmp_path / "fused.onnx").stdout.strip() == "False"
+
+
+@pytest.mark.parametrize("form", ["bytes", "inline", "external"])
+def test_marked_nodes_run_as_their_functions_and_others_as_kernels(tmp_path, form):
+    original = model(
+        """(float[N, 32, 4, 4] x) => (float[N, 32, 4, 4] z) {
+            h = Conv(x, w) p = Mul(h, s) y = Add(p, s) r = Sin(y) q = Mul(r, s) z = Add(q, s) }""",
+        w=normal(32, 32, 1, 1) / 8,
+        s=normal(1, 32, 1, 1),
+    )
+    feed, folder = {"x": normal(2, 32, 4, 4)}, tmp_path / "models"
+    folder.mkdir()
+    fused = opfuse.optimize(original).model
+    onnx.save(fused, path := folder / "fused.onnx", save_as_external_data=form == "external")
+    files, source = set(folder.iterdir()), path.read_bytes() if form == "bytes" else path
+    with readiness.ready(source) as loadable:
+        assert loadable not in (None, source, str(source))
+    ran = executed(source, feed, tmp_path)
+    assert [name for name in ran if name in ("Scale", "Mul", "Add")] == ["Scale"]
+    assert_close(opfuse.InferenceSession(source).run(None, feed)[0], run_stock(original, feed)[0])
+    assert set(folder.iterdir()) == files
+
+
+@pytest.mark.parametrize("mark", ['["y"]', '["gone"]', "7", "{", "[[]]"])
+def test_a_stale_mark_changes_no_answer(mark):
+    marked = onnx.ModelProto.FromString(FUSED.SerializeToString())
+    marked.metadata_props.add(key=readiness.PLAIN, value=mark)
+    assert_close(opfuse.InferenceSession(marked.SerializeToString()).run(None, X)[0], EXPECTED)
+
+
+def test_a_missing_input_keeps_onnx_runtimes_message():
+    with pytest.raises(ValueError, match=r"Required inputs \(\['x'\]\) are missing"):
+        opfuse.InferenceSession(FUSED).run(None, {})
 
 
 def test_a_newer_domain_is_refused_despite_the_mark():
