@@ -21,12 +21,15 @@ extern "C" void copy(char* target, const char* source, int64_t bytes, int thread
 }
 
 extern "C" int64_t scan(const char* source, int64_t bytes, int threads) {
+  constexpr int64_t kStreams = 4;  // one core reads several streams faster than one
+  const int64_t part = bytes / kStreams / 64 * 64;
   int64_t all = 0;
 #pragma omp parallel for num_threads(threads) reduction(| : all)
-  for (int64_t page = 0; page < bytes / 4096; ++page) {
-    for (int64_t offset = page * 4096; offset < (page + 1) * 4096; offset += 64) {
-      __builtin_prefetch(source + offset + 3072);
-      all |= *reinterpret_cast<const int64_t*>(source + offset);  // one word brings in its whole cache line
+  for (int64_t offset = 0; offset < part; offset += 64) {
+    for (int64_t stream = 0; stream < kStreams; ++stream) {
+      const char* line = source + stream * part + offset;
+      __builtin_prefetch(line + 512);
+      all |= *reinterpret_cast<const int64_t*>(line);  // one word brings in its whole cache line
     }
   }
   return all;

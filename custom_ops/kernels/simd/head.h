@@ -115,9 +115,12 @@ void project_panels(const Tile& tile, const float* packed, int64_t depth, const 
 template <int kTokens, class T>
 void project_dots(const Tile& tile, const float* input, int64_t depth, const T* weight) {
   constexpr int kAtOnce = kTokens < 4 ? 4 : 3;
-  for (int64_t first = 0; first < tile.classes; first += kAtOnce) {
+  static_assert(kTileClasses % kAtOnce == 0);
+  // Rows from distant parts of the tile make long separate streams, which memory delivers fastest.
+  const int64_t part = (tile.classes + kAtOnce - 1) / kAtOnce;
+  for (int64_t first = 0; first < part; ++first) {
     const T* rows[kAtOnce];
-    for (int r = 0; r < kAtOnce; ++r) rows[r] = weight + smaller(first + r, tile.classes - 1) * depth;
+    for (int r = 0; r < kAtOnce; ++r) rows[r] = weight + smaller(first + r * part, tile.classes - 1) * depth;
     Vec sums[kAtOnce][kTokens] = {};
     const auto step = [&](auto lanes) __attribute__((always_inline)) {
       for (int r = 0; r < kAtOnce; ++r) {
@@ -127,14 +130,14 @@ void project_dots(const Tile& tile, const float* input, int64_t depth, const T* 
     };
     int64_t k = 0;
     for (; k + kLanes <= depth; k += kLanes) {
-      for (const T* row : rows) prefetch(row + k, kAtOnce * depth * sizeof(T));
+      for (const T* row : rows) prefetch(row + k, 512);
       step([k](auto* source) { return load(source + k); });
     }
     if (k < depth) step([&](auto* source) { return load_first(source + k, depth - k); });
     for (int r = 0; r < kAtOnce; ++r) {
       Vec logits = {};
       for (int t = 0; t < kTokens; ++t) logits[t] = sum_of_lanes(sums[r][t]);
-      store(tile.logits + (first + r) * kTileTokens, logits);
+      store(tile.logits + (first + r * part) * kTileTokens, logits);
     }
   }
 }
