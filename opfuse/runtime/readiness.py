@@ -1,6 +1,6 @@
 """Opens a marked model without importing onnx, which alone costs about a second.
 
-The marks only choose between a node's kernel and its own function, so a stale one costs nothing but speed.
+The marks only choose between a node's kernel and its own function, which is what a stock session would run.
 """
 
 import contextlib

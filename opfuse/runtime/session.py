@@ -83,9 +83,9 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
 
             with prepared(self._source, self.backend, self._options) as loadable:
                 load(loadable)
-        inputs, outputs = self.get_inputs(), self.get_outputs()
+        inputs, outputs = super().get_inputs(), super().get_outputs()
         self._has_bfloat16 = any(each.type == "tensor(bfloat16)" for each in (*inputs, *outputs))
-        is_plain = not self._has_bfloat16 and self.get_providers() == _CPU and hasattr(self, "_sess")
+        is_plain = not self._has_bfloat16 and super().get_providers() == _CPU and hasattr(self, "_sess")
         self._plain_inputs = {each.name for each in inputs} if is_plain else None
         self._output_names = [each.name for each in outputs]
 

@@ -102,6 +102,17 @@ void check_softmax(DType dtype, int64_t count) {
   }
 }
 
+// Each of the other terms is too small to change a float32 1.
+void check_confident_row() {
+  const float low = -16.6667f;
+  const auto is_exact = [low](float sum, int64_t count) { return std::abs(sum - 1 - (count - 1) * std::exp(low)) < 1.2e-6; };
+  std::vector<float> row(simd::kTileClasses * simd::kTileTokens, low), maxima(simd::kTileTokens, -INFINITY), sums(simd::kTileTokens);
+  row[0] = 0;
+  expect(is_exact(simd::best().float32.max_sum(row.data(), 4099).sum, 4099), "a confident row", DType::kFloat32, 0);
+  simd::best().fold({row.data(), simd::kTileClasses, 1}, maxima.data(), sums.data());
+  expect(is_exact(sums[0], simd::kTileClasses), "a confident tile", DType::kFloat32, 0);
+}
+
 void check_head(DType dtype, int64_t tokens, int64_t depth, int64_t classes, bool biased) {
   Buffer input(dtype, tokens * depth), weight(dtype, classes * depth), bias(dtype, classes);
   std::vector<float> packed(simd::packed_size(tokens, depth)), logits(simd::kTileClasses * simd::kTileTokens);
@@ -132,6 +143,7 @@ void check_head(DType dtype, int64_t tokens, int64_t depth, int64_t classes, boo
 int main() {
   check_every_16_bit_value(DType::kFloat16);
   check_every_16_bit_value(DType::kBFloat16);
+  check_confident_row();
   for (DType dtype : kFloatTypes) {
     for (int64_t period : {1, 2, 7, 8, 9, 31}) {
       for (int64_t run : {1, 3, 8, 13, 37}) {

@@ -30,6 +30,17 @@ OPFUSE_INLINE Vec add_exp(Vec total, Vec x) {
   return fma(exp2_fraction(f), power_of_two(rounded), total);
 }
 
+// Kahan's sum: a lane that holds a row's 1 would otherwise swallow a long run of tiny terms.
+struct Total {
+  Vec sum = {}, excess = {};
+
+  OPFUSE_INLINE void add(Vec term) {
+    const Vec corrected = term - excess, next = sum + corrected;
+    excess = (next - sum) - corrected;
+    sum = next;
+  }
+};
+
 // For any x. Subnormal results are kept, because label smoothing takes their logarithm.
 OPFUSE_INLINE Vec exp(Vec x) {
 #if defined(__AVX2__) && !defined(OPFUSE_AVX512)

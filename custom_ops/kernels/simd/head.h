@@ -166,22 +166,27 @@ void fold(const Tile& tile, float* maxima, float* sums) {
   for (int64_t token = 0; token < tile.tokens; token += kLanes) {
     const auto at = [&](int64_t c) { return load(tile.logits + c * kTileTokens + token); };
     // Four chains, so that no step waits for the one before it.
-    const auto over_classes = [&](Vec (&chains)[4], auto combine) {
-      int64_t c = 0;
-      for (; c + 4 <= tile.classes; c += 4) {
+    const auto over_classes = [&](int64_t c, int64_t end, Vec (&chains)[4], auto combine) {
+      for (; c + 4 <= end; c += 4) {
         for (int i = 0; i < 4; ++i) chains[i] = combine(chains[i], at(c + i));
       }
-      for (; c < tile.classes; ++c) chains[0] = combine(chains[0], at(c));
+      for (; c < end; ++c) chains[0] = combine(chains[0], at(c));
     };
     const Vec before = load(maxima + token);
-    Vec best[4] = {before, before, before, before}, totals[4] = {};
-    over_classes(best, [](Vec so_far, Vec logit) { return max(logit, so_far); });
+    Vec best[4] = {before, before, before, before};
+    over_classes(0, tile.classes, best, [](Vec so_far, Vec logit) { return max(logit, so_far); });
     const Vec highest = max(max(best[0], best[1]), max(best[2], best[3]));
     // Shifting by -inf would turn a leading run of -inf into NaN.
     const Vec shift = max(highest, splat(-__FLT_MAX__));
-    over_classes(totals, [shift](Vec total, Vec logit) { return add_exp(total, logit - shift); });
+    Total total;
+    for (int64_t c = 0; c < tile.classes; c += 32) {
+      Vec parts[4] = {};
+      over_classes(c, smaller(c + 32, tile.classes), parts,
+                   [shift](Vec part, Vec logit) { return add_exp(part, logit - shift); });
+      total.add((parts[0] + parts[1]) + (parts[2] + parts[3]));
+    }
     store(maxima + token, highest);
-    store(sums + token, fma(load(sums + token), exp(before - shift), (totals[0] + totals[1]) + (totals[2] + totals[3])));
+    store(sums + token, fma(load(sums + token), exp(before - shift), total.sum));
   }
 }
 

@@ -12,6 +12,7 @@ constexpr int64_t kBlock = 1024;
 constexpr float kHeadroom = 3;
 constexpr int64_t kPrefetchBytes = 3072;
 constexpr int64_t kStep = 4 * kLanes;
+constexpr int64_t kStepsPerSum = 8;
 
 template <class T>
 OPFUSE_INLINE Vec load_padded(const T* logits, int64_t count) {
@@ -55,19 +56,23 @@ OPFUSE_INLINE MaxSum scan_block(const T* logits, int64_t count, float shift) {
     best[chain] = max(values, best[chain]);
     sums[chain] = add_exp(sums[chain], values - shift);
   };
+  Total total;
   int64_t i = 0;
-  for (; i + kStep <= count; i += kStep) {
-    // Later logits arrive while these exponentials keep the core busy.
-    for (uint64_t line = 0; line < kStep * sizeof(T); line += 64) prefetch(logits + i, kPrefetchBytes + line);
-    for (int k = 0; k < 4; k += 2) {
-      const Pair pair = load_unordered(logits + i + k * kLanes);
-      take(0, pair.first);
-      take(1, pair.second);
+  for (int64_t end; (end = smaller(i + kStepsPerSum * kStep, count)) >= i + kStep; sums[0] = sums[1] = Vec{}) {
+    for (; i + kStep <= end; i += kStep) {
+      // Later logits arrive while these exponentials keep the core busy.
+      for (uint64_t line = 0; line < kStep * sizeof(T); line += 64) prefetch(logits + i, kPrefetchBytes + line);
+      for (int k = 0; k < 4; k += 2) {
+        const Pair pair = load_unordered(logits + i + k * kLanes);
+        take(0, pair.first);
+        take(1, pair.second);
+      }
     }
+    total.add(sums[0] + sums[1]);
   }
   for (; i + kLanes <= count; i += kLanes) take(0, load(logits + i));
   if (i < count) take(1, load_padded(logits + i, count - i));
-  return {max_of_lanes(max(best[0], best[1])), sum_of_lanes(sums[0] + sums[1])};
+  return {max_of_lanes(max(best[0], best[1])), sum_of_lanes(total.sum + (sums[0] + sums[1]))};
 }
 
 template <class T>
