@@ -1,5 +1,6 @@
 """Times a model against what `opfuse.optimize` makes of it, interleaved in one process."""
 
+import ctypes
 import os
 import platform
 import re
@@ -27,6 +28,14 @@ subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL, stderr=subpr
 print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss >> 10)
 """
 Command = Sequence[str | Path]
+
+
+def keep_the_heap_warm() -> None:
+    """With glibc's defaults, page faults would make PyTorch's large outputs several times slower."""
+    if sys.platform == "linux":
+        trim_threshold, mmap_max = -1, -4
+        ctypes.CDLL(None).mallopt(trim_threshold, -1)
+        ctypes.CDLL(None).mallopt(mmap_max, 0)
 
 
 def options(threads: int) -> ort.SessionOptions:

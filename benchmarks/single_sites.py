@@ -6,8 +6,6 @@ import os
 os.environ.setdefault("GOMP_SPINCOUNT", "20000")
 
 import argparse
-import ctypes
-import sys
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -16,20 +14,12 @@ import chart
 import onnx
 import torch
 from cases import Case, all_cases
-from harness import memory, milliseconds, print_heading, print_row, session_jobs
+from harness import keep_the_heap_warm, memory, milliseconds, print_heading, print_row, session_jobs
 
 import opfuse
 from opfuse.runtime.runner import interleaved_seconds
 
 PEERS = ("ONNX Runtime", "torch eager", "torch.compile", "Limit")
-
-
-def keep_the_heap_warm() -> None:
-    """With glibc's defaults, page faults would make PyTorch's large outputs several times slower."""
-    if sys.platform == "linux":
-        trim_threshold, mmap_max = -1, -4
-        ctypes.CDLL(None).mallopt(trim_threshold, -1)
-        ctypes.CDLL(None).mallopt(mmap_max, 0)
 
 
 def measure(case: Case, original: Path, fused: Path, threads: int, seconds: float) -> dict[str, float]:

@@ -4,9 +4,10 @@ import numpy as np
 import onnx_ir as ir
 
 from opfuse.core import dims
+from opfuse.core.adjoints import filled
 from opfuse.core.builder import Builder
 from opfuse.core.dims import Shape
-from opfuse.core.facts import FLOAT32, FLOAT_TYPES, Array, Facts
+from opfuse.core.facts import FLOAT32, FLOAT_TYPES, Array, Facts, dtype_of
 from opfuse.core.operator import Attribute, Family, Operand, Operator, register, require
 
 
@@ -74,6 +75,27 @@ def compute(
     return [loss, softmax]
 
 
+def bprop(
+    b: Builder,
+    maximum: ir.Value,
+    total: ir.Value,
+    predicted: ir.Value,
+    hidden: None,
+    weight: None,
+    logits: ir.Value | None,
+    out: list[ir.Value],
+    dout: list[ir.Value | None],
+    **_: float,
+) -> list[ir.Value | None]:
+    of_loss, of_softmax = dout[0] or filled(b, 0, total, FLOAT32), dout[1]
+    if logits is None or of_softmax is None:
+        return [None, b.Div(of_loss, total), b.Neg(of_loss), None, None, None]
+    of_logits = b.Mul(of_softmax, out[1])
+    of_max = b.Neg(b.reduce("ReduceSum", of_logits, [1]))
+    of_total = b.Div(b.Add(of_loss, of_max), total)
+    return [of_max, of_total, b.Neg(of_loss), None, None, b.cast(of_logits, dtype_of(logits))]
+
+
 def example(
     random: np.random.Generator, maximum: Array, *others: Array | None, **attributes: float
 ) -> tuple[list[Array | None], dict[str, float]]:
@@ -102,6 +124,8 @@ CROSS_ENTROPY_LOSS = register(
         infer=infer,
         body=body,
         compute=compute,
+        bprop=bprop,
+        built_in=True,
         example=example,
         aclnn_order=(
             *("logits_max", "sum_exp_logits", "predicted_logits", "label_smoothing"),

@@ -3,12 +3,11 @@
 import numpy as np
 import onnx_ir as ir
 
-from opfuse.core import dims
+from opfuse.core import dims, views
+from opfuse.core.adjoints import add_in_columns, filled, only_where
 from opfuse.core.builder import Builder
-from opfuse.core.dims import Dim, Shape
+from opfuse.core.dims import Shape
 from opfuse.core.facts import (
-    BFLOAT16,
-    FLOAT16,
     FLOAT32,
     FLOAT_TYPES,
     LABEL_TYPES,
@@ -17,30 +16,16 @@ from opfuse.core.facts import (
     Facts,
     dtype_of,
 )
-from opfuse.core.operator import Attribute, Family, Operand, Operator, register, require
+from opfuse.core.operator import Attribute, Operand, Operator, register, require
+from opfuse.core.patterns import Var, op
 from opfuse.custom_ops import online_max_sum
+from opfuse.custom_ops._head import HEAD_CHIPS, LOGITS_AT_ONCE, through_head
+from opfuse.custom_ops._head import head_sizes as head_sizes
+from opfuse.custom_ops._head import project as project
+from opfuse.custom_ops.linear_cross_entropy_loss_grad import LINEAR_CROSS_ENTROPY_LOSS_GRAD
 from opfuse.custom_ops.online_max_sum import compute as row_statistics
 
 MAX_HIDDEN_ON_CHIPS = 65534
-_LOGITS_AT_ONCE = 1 << 22
-
-
-def head_sizes(hidden: Facts, weight: Facts, bias: Facts | None) -> tuple[Dim, Dim]:
-    """Checks a head's operands, and returns its numbers of rows and classes."""
-    matrices = [facts.shape or (dims.unknown(), dims.unknown()) for facts in (hidden, weight)]
-    require(
-        {hidden.rank, weight.rank} <= {None, 2} and not dims.differ(matrices[0][1], matrices[1][1]),
-        "input must be [rows, hidden] and weight [classes, hidden], "
-        f"not {dims.describe(hidden.shape)} and {dims.describe(weight.shape)}",
-    )
-    rows, classes = matrices[0][0], matrices[1][0]
-    require(classes != 0, "weight must have at least one class")
-    if bias is not None:
-        require(
-            dims.may_equal(bias.shape, (classes,)),
-            f"bias has shape {dims.describe(bias.shape)}, but weight has {classes} classes",
-        )
-    return rows, classes
 
 
 def infer(
@@ -76,10 +61,27 @@ def chip_limits(hidden: Facts, *_: Facts | None, **__: int) -> None:
     )
 
 
-def project(b: Builder, hidden: ir.Value, weight: ir.Value, bias: ir.Value | None) -> ir.Value:
-    """The float32 logits."""
-    wide = [b.cast(each, FLOAT32) for each in (hidden, weight, bias) if each is not None]
-    return b.Gemm(*wide, transB=1)
+def checked_labels(b: Builder, labels: ir.Value, classes: int) -> ir.Value:
+    """Labels from 0 up. One out of range fails in the Gather, whose only valid indices are 0 and -1."""
+    count = b.like(classes, labels)
+    wrapped = b.Mod(labels, count)
+    zero = b.Gather(b.constant([0], dtype_of(labels)), b.Div(b.Sub(labels, wrapped), count))
+    b.nodes[-1].name = "label out of range"
+    return b.Add(wrapped, zero)
+
+
+_CHECKED = op.Add(op.Mod(Var("labels"), Var("count")), op.Gather(Var("zeros"), Var("index")))
+
+
+def owns_every_label(target: ir.Value, start: int, end: int) -> bool:
+    """Whether the target comes from `checked_labels` for this very range."""
+    match = _CHECKED.first(views.origin(target, views.carried))
+    return (
+        match is not None
+        and (views.scalar(match["zeros"]), views.scalar(match["count"])) == (start, end)
+        and start == 0
+        and not any(node.attributes.get_int("fmod") for node in match.nodes)
+    )
 
 
 def _packed_bits(b: Builder, flags: ir.Value) -> ir.Value:
@@ -122,7 +124,7 @@ def compute(
     columns = weight.astype(np.float32, copy=False).T
     statistics = np.empty((3, rows), np.float32)
     kept = [np.empty((rows, classes), hidden.dtype)] if vocab_parallel_logits_out_flag else []
-    step = max(1, _LOGITS_AT_ONCE // classes)
+    step = max(1, LOGITS_AT_ONCE // classes)
     for first in range(0, rows, step):
         part = slice(first, first + step)
         logits = hidden[part].astype(np.float32) @ columns
@@ -137,6 +139,50 @@ def compute(
     return [*statistics, np.packbits(outside, bitorder="little"), local, *kept]
 
 
+def bprop(
+    b: Builder,
+    hidden: ir.Value,
+    weight: ir.Value,
+    target: ir.Value,
+    bias: ir.Value | None,
+    out: list[ir.Value],
+    dout: list[ir.Value | None],
+    *,
+    max_cancels: bool = False,
+    **shard: int,
+) -> list[ir.Value | None]:
+    """`max_cancels` says that the result is proven not to depend on the shift; only then are no logits held."""
+    maximum, total, _, _, column, _ = out
+    of_max, of_total, of_predicted = (each or filled(b, 0, total, FLOAT32) for each in dout[:3])
+    owned, _ = online_max_sum.locate(b, target, shard["vocab_start_index"], shard["vocab_end_index"])
+    # The operator gives (exp(logits - max) / sum - one-hot) * grad. For a plain loss, these are its own grad and sum.
+    has_no_target = b.Equal(of_predicted, b.like(0, total))
+    grad = b.Where(has_no_target, of_total, b.Neg(of_predicted))
+    divisor = b.Where(has_no_target, b.like(1, total), b.Div(grad, of_total))
+    operands = (
+        b.Or(has_no_target, b.Not(owned)),
+        column,
+        online_max_sum.shift_for(b, maximum),
+        divisor,
+        None,
+        bias,
+    )
+    results = list(b.fused(LINEAR_CROSS_ENTROPY_LOSS_GRAD, grad, hidden, weight, *operands))
+
+    of_logits = dout[5] and b.cast(dout[5], FLOAT32)
+    if not max_cancels:
+        logits = project(b, hidden, weight, bias)
+        share = online_max_sum.gradient_of_max(
+            b, total, [of_max, of_total, only_where(b, owned, of_predicted)]
+        )
+        largest = b.ArgMax(logits, axis=1, keepdims=0)
+        of_logits = add_in_columns(b, of_logits or filled(b, 0, logits, FLOAT32), largest, share)
+    if of_logits is not None:
+        parts = zip(results, through_head(b, of_logits, hidden, weight), strict=False)
+        results = [b.cast(b.Add(b.cast(fused, FLOAT32), rest), dtype_of(hidden)) for fused, rest in parts]
+    return [results[0], results[1], None, bias and results[2]]
+
+
 def example(
     random: np.random.Generator, hidden: Array, weight: Array, target: Array, bias: Array | None, **shard: int
 ) -> tuple[list[Array | None], dict[str, int]]:
@@ -149,8 +195,6 @@ def example(
     attributes = {**shard, "vocab_end_index": end, "vocab_parallel_logits_out_flag": True}
     return [hidden, weight, target, bias], attributes
 
-
-_SIXTEEN_BITS = {"T": (FLOAT16, BFLOAT16)}
 
 LINEAR_ONLINE_MAX_SUM = register(
     Operator(
@@ -176,10 +220,12 @@ LINEAR_ONLINE_MAX_SUM = register(
             Attribute("vocab_parallel_logits_out_flag", False),
         ),
         types={"T": FLOAT_TYPES, "I": LABEL_TYPES},
-        chips={Family.A2: _SIXTEEN_BITS, Family.A3: _SIXTEEN_BITS},
+        chips=HEAD_CHIPS,
         infer=infer,
         body=body,
         compute=compute,
+        bprop=bprop,
+        built_in=True,
         min_opset=11,
         chip_limits=chip_limits,
         example=example,

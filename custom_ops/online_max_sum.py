@@ -4,14 +4,18 @@ With a vocabulary range, the logits are one shard, and a target outside the rang
 they are the whole vocabulary: a negative target counts from the end, and one out of range is an error.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 import onnx_ir as ir
 
 from opfuse.core import dims
+from opfuse.core.adjoints import add_in_columns, filled, only_where
 from opfuse.core.builder import Builder
 from opfuse.core.dims import Shape
-from opfuse.core.facts import FLOAT32, FLOAT_TYPES, INT64, LABEL_TYPES, Array, Facts
+from opfuse.core.facts import FLOAT32, FLOAT_TYPES, INT64, LABEL_TYPES, Array, Facts, dtype_of
 from opfuse.core.operator import Attribute, IllegalOperandsError, Operand, Operator, register, require
+from opfuse.custom_ops.cross_entropy_loss import CROSS_ENTROPY_LOSS
 
 WHOLE_VOCABULARY = -1
 
@@ -50,7 +54,7 @@ def body(
 ) -> list[ir.Value]:
     logits = b.cast(logits, FLOAT32)
     maximum = b.reduce("ReduceMax", logits, [1])
-    shifted = b.Sub(logits, b.unsqueeze(b.Max(maximum, b.like(_LOWEST, maximum)), [1]))
+    shifted = b.Sub(logits, b.unsqueeze(shift_for(b, maximum), [1]))
     total = b.reduce("ReduceSum", b.Exp(shifted), [1])
 
     def pick(column: ir.Value) -> ir.Value:
@@ -87,6 +91,47 @@ def compute(logits: Array, target: Array, *, vocab_start_index: int, vocab_end_i
     return [maximum, total, predicted]
 
 
+def shift_for(b: Builder, maximum: ir.Value) -> ir.Value:
+    """What is subtracted from each row."""
+    return b.Max(maximum, b.like(_LOWEST, maximum))
+
+
+def gradient_of_max(b: Builder, total: ir.Value, dout: Sequence[ir.Value]) -> ir.Value:
+    """What falls to each row's largest logit: its own share, less that of all it is subtracted from."""
+    of_max, of_total, of_predicted = dout
+    return b.Sub(b.Sub(of_max, b.Mul(of_total, total)), of_predicted)
+
+
+def bprop(
+    b: Builder,
+    logits: ir.Value,
+    target: ir.Value,
+    out: list[ir.Value],
+    dout: list[ir.Value | None],
+    *,
+    vocab_start_index: int,
+    vocab_end_index: int,
+    max_cancels: bool = False,
+) -> list[ir.Value | None]:
+    """Softmax minus one-hot. `max_cancels` says that the result is proven not to depend on the shift."""
+    maximum, total, _ = out
+    of_max, of_total, of_predicted = (each or filled(b, 0, total, FLOAT32) for each in dout)
+    column = b.cast(target, INT64)
+    if vocab_end_index != WHOLE_VOCABULARY:
+        owned, column = locate(b, target, vocab_start_index, vocab_end_index)
+        of_predicted = only_where(b, owned, of_predicted)
+    # With this for the sum, the softmax output is exp(logits - max) * of_total, in one pass.
+    divisor = b.Reciprocal(of_total)
+    _, result = b.fused(CROSS_ENTROPY_LOSS, shift_for(b, maximum), divisor, maximum, None, None, logits)
+    result = add_in_columns(b, result, column, of_predicted)
+    if not max_cancels:
+        largest = b.ArgMax(b.cast(logits, FLOAT32), axis=1, keepdims=0)
+        result = add_in_columns(
+            b, result, largest, gradient_of_max(b, total, [of_max, of_total, of_predicted])
+        )
+    return [b.cast(result, dtype_of(logits)), None]
+
+
 ONLINE_MAX_SUM = register(
     Operator(
         name="OnlineMaxSum",
@@ -103,6 +148,8 @@ ONLINE_MAX_SUM = register(
         infer=infer,
         body=body,
         compute=compute,
+        bprop=bprop,
+        built_in=True,
         min_opset=11,
     )
 )

@@ -4,6 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from opfuse.core import dims
+from opfuse.core.adjoints import sum_over, sum_to
 from opfuse.core.builder import Builder
 from opfuse.core.dims import Shape
 from opfuse.core.facts import FLOAT16, FLOAT32, FLOAT_TYPES, Array, Facts, dtype_of, known_shape
@@ -96,6 +97,30 @@ def compute(
     return [y.astype(x.dtype, copy=False)]
 
 
+def bprop(
+    b: Builder,
+    x: ir.Value,
+    scale: ir.Value,
+    bias: ir.Value | None,
+    out: ir.Value,
+    dout: ir.Value,
+    **window: int,
+) -> list[ir.Value | None]:
+    rank, wide = len(known_shape(x)), b.cast(dout, FLOAT32)
+    first = window["axis"] % rank
+    count = 0 if window["scale_from_blob"] and window["num_axes"] == 0 else len(known_shape(scale))
+
+    def folded(terms: ir.Value) -> ir.Value:
+        total = sum_over(b, terms, [axis for axis in range(rank) if not first <= axis < first + count])
+        return b.cast(sum_to(b, total, scale) if count else b.reshape_like(total, scale), dtype_of(x))
+
+    return [
+        b.fused(SCALE, dout, scale, **window)[0],
+        folded(b.Mul(wide, b.cast(x, FLOAT32))),
+        bias and folded(wide),
+    ]
+
+
 SCALE = register(
     Operator(
         name="Scale",
@@ -113,6 +138,9 @@ SCALE = register(
         infer=infer,
         body=body,
         compute=compute,
+        bprop=bprop,
+        built_in=True,
+        fusion_type="ELEMWISE",
         has_graph_prototype=True,
     )
 )

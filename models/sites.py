@@ -49,6 +49,16 @@ def head_and_loss(hidden: int, vocabulary: int, dtype: ir.DataType = FLOAT32) ->
     )
 
 
+def head_with_given_weight(hidden: int, vocabulary: int) -> onnx.ModelProto:
+    """The same as in training, where each run brings its own [vocabulary, hidden] weight."""
+    return from_text(
+        f"""(float[rows, {hidden}] hidden, float[{vocabulary}, {hidden}] weight, int64[rows] labels) => (float loss) {{
+            logits = Gemm<transB = 1>(hidden, weight)
+            loss = SoftmaxCrossEntropyLoss<ignore_index = -100>(logits, labels)
+        }}"""
+    )
+
+
 def decomposed_loss(vocabulary: int, dtype: ir.DataType = FLOAT32, softmax: bool = False) -> onnx.ModelProto:
     """Each row's loss, and optionally the softmax, spelled out as in a textbook."""
     outputs = "float[rows] loss" + (f", float[rows, {vocabulary}] softmax" if softmax else "")

@@ -6,10 +6,12 @@ from typing import TYPE_CHECKING, Any
 from opfuse.errors import CheckFailedError, OpfuseError
 
 if TYPE_CHECKING:
-    from opfuse import ops
+    from opfuse import ops, plugins, testing
     from opfuse.ascend.checking import check_atc
     from opfuse.deployment import export_atc
+    from opfuse.gradients import grad
     from opfuse.optimizer import Result, expand, optimize
+    from opfuse.plugins import load_plugin
     from opfuse.runtime.library import library_path
     from opfuse.runtime.session import InferenceSession
     from opfuse.verification import verify
@@ -24,9 +26,13 @@ __all__ = [
     "check_atc",
     "expand",
     "export_atc",
+    "grad",
     "library_path",
+    "load_plugin",
     "ops",
     "optimize",
+    "plugins",
+    "testing",
     "verify",
 ]
 
@@ -37,7 +43,9 @@ _HOMES = {
     "check_atc": "opfuse.ascend.checking",
     "expand": "opfuse.optimizer",
     "export_atc": "opfuse.deployment",
+    "grad": "opfuse.gradients",
     "library_path": "opfuse.runtime.library",
+    "load_plugin": "opfuse.plugins",
     "optimize": "opfuse.optimizer",
     "verify": "opfuse.verification",
 }
@@ -47,8 +55,8 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name == "__version__":
             return importlib.import_module("importlib.metadata").version("opfuse")
-        if name == "ops":
-            return importlib.import_module("opfuse.ops")
+        if name in ("ops", "plugins", "testing", "torch"):
+            return importlib.import_module(f"opfuse.{name}")
         if name in _HOMES:
             return getattr(importlib.import_module(_HOMES[name]), name)
         raise AttributeError(f"module 'opfuse' has no attribute {name!r}")

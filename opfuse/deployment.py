@@ -13,7 +13,7 @@ from typing import Any
 import onnx_ir as ir
 
 from opfuse import optimizer
-from opfuse.ascend import manifest, msopgen, msopst, plugin, scripts, singleop, whole_model
+from opfuse.ascend import manifest, mindspore, msopgen, msopst, plugin, scripts, singleop, whole_model
 from opfuse.ascend.chips import Chip, require_chip
 from opfuse.ascend.tensors import NodeSpec, Size, node_specs
 from opfuse.core import io
@@ -58,6 +58,8 @@ def _operator_files(specs: Mapping[str, NodeSpec], chip: Chip) -> Files:
         operator = spec.fused.operator
         if operator.name not in cases:
             files[f"msopgen/{operator.name}.json"] = msopgen.definition(operator, chip)
+            files[f"mindspore/{operator.name}.json"] = mindspore.op_info(operator, chip)
+            files.update({f"msopst/{path}": source for path, source in msopst.plugin_files(operator).items()})
             files[f"msopst/expect_{operator.name}.py"] = msopst.expect_file(operator)
             files[f"msopst/{operator.name}_case.json"] = cases[operator.name] = []
         if not any(tensor and 0 in tensor.shape for tensor in spec.inputs):
@@ -71,7 +73,8 @@ def _whole_model_files(model: ir.Model, chip: Chip, sizes: Mapping[str, Size]) -
     models = whole_model.whole_models(model)
     opsets = sorted({*whole_model.DOCUMENTED_OPSETS, models.opset})
     script = scripts.whole_model_script(chip, whole_model.input_shape(model, sizes), models.notes)
-    files: Files = {"whole_model/expanded.onnx": models.expanded, "whole_model/compile.sh": script}
+    files: Files = {"whole_model/expanded.onnx": models.expanded} if models.expanded else {}
+    files["whole_model/compile.sh"] = script
     for operator in models.kept:
         files["whole_model/fused.onnx"] = models.fused
         files[f"whole_model/{operator.name.lower()}_plugin.cc"] = plugin.source(operator, opsets)

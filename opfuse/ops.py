@@ -8,12 +8,19 @@ import numpy.typing as npt
 
 from opfuse.core.facts import Array
 from opfuse.custom_ops.cross_entropy_loss import CROSS_ENTROPY_LOSS
+from opfuse.custom_ops.linear_cross_entropy_loss_grad import LINEAR_CROSS_ENTROPY_LOSS_GRAD
 from opfuse.custom_ops.linear_online_max_sum import LINEAR_ONLINE_MAX_SUM
 from opfuse.custom_ops.online_max_sum import ONLINE_MAX_SUM, WHOLE_VOCABULARY
 from opfuse.custom_ops.scale import SCALE
 from opfuse.errors import OpfuseError
 
-__all__ = ["fused_cross_entropy_loss_with_max_sum", "fused_linear_online_max_sum", "online_max_sum", "scale"]
+__all__ = [
+    "fused_cross_entropy_loss_with_max_sum",
+    "fused_linear_cross_entropy_loss_grad",
+    "fused_linear_online_max_sum",
+    "online_max_sum",
+    "scale",
+]
 
 
 def _array(data: npt.ArrayLike | None, plain_dtype: npt.DTypeLike | None = np.float32) -> Array | None:
@@ -87,3 +94,24 @@ def fused_linear_online_max_sum(
         vocab_parallel_logits_out_flag=vocab_parallel_logits_out_flag,
     )
     return maximum, total, predicted, mask, local, logits[0] if logits else None
+
+
+def fused_linear_cross_entropy_loss_grad(
+    grad: npt.ArrayLike,
+    input: npt.ArrayLike,
+    weight: npt.ArrayLike,
+    target_mask: npt.ArrayLike,
+    masked_target: npt.ArrayLike,
+    logits_max: npt.ArrayLike | None = None,
+    sum_exp_logits: npt.ArrayLike | None = None,
+    softmax: npt.ArrayLike | None = None,
+    bias: npt.ArrayLike | None = None,
+) -> tuple[Array, Array, Array | None]:
+    """The gradients of a head's input, its weight, and its bias if it has one."""
+    of_input, of_weight, *of_bias = LINEAR_CROSS_ENTROPY_LOSS_GRAD(
+        *map(_array, (grad, input, weight)),
+        _array(target_mask, bool),
+        _array(masked_target, None),
+        *map(_array, (logits_max, sum_exp_logits, softmax, bias)),
+    )
+    return of_input, of_weight, of_bias[0] if of_bias else None

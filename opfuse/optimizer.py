@@ -10,7 +10,8 @@ import onnx
 import onnx_ir as ir
 
 from opfuse import passes as all_passes
-from opfuse.core import bodies, graphs, interface, io, progress
+from opfuse import plugins
+from opfuse.core import bodies, graphs, interface, io, progress, provenance
 from opfuse.core.driver import Driver
 from opfuse.core.facts import Array
 from opfuse.core.inference import infer
@@ -42,7 +43,7 @@ class Result:
         current.save(path)
 
 
-def _count_operators(model: ir.Model) -> dict[str, int]:
+def count_operators(model: ir.Model) -> dict[str, int]:
     names = (
         node.op_type if node.domain == "" else f"{node.domain}::{node.op_type}"
         for node in graphs.all_nodes(model.graph)
@@ -82,8 +83,9 @@ def rewrite(
     model: ir.Model, target: str = "generic", passes: Iterable[str] | None = None, skip: Iterable[str] = ()
 ) -> Report:
     """Fuse a loaded model in place. The report's verdict is left to the caller."""
+    plugins.load_installed()
     chosen, rules = find_target(target), all_passes.select(passes, skip)
-    before = _count_operators(model)
+    before = count_operators(model)
     progress.step("Inferring shapes")
     stale = infer(model)
     fused_nodes(model.graph)  # refuses illegal ones
@@ -96,13 +98,15 @@ def rewrite(
         for value in stale:
             value.type = value.shape = None  # a runtime would believe it
         driver.run(rules)
+        if driver.origins:
+            provenance.write(model, [*provenance.read(model), *driver.origins])
         misses = driver.misses + chosen.lower(model)
     if chosen.chip and chosen.chip.advice:
         notes.append(f"{chosen.name} ({chosen.chip.family}) has no fused operator: {chosen.chip.advice}.")
     bodies.attach_functions(model)
     policy.mark_if_ready(model)
     verdict = Verdict("skipped", "verification was turned off")
-    return Report(chosen.name, driver.fusions, misses, before, _count_operators(model), verdict, notes)
+    return Report(chosen.name, driver.fusions, misses, before, count_operators(model), verdict, notes)
 
 
 def optimize(
@@ -142,11 +146,12 @@ def optimize(
 
 def expand(path_or_model_proto: io.ModelSource) -> Result:
     """An equivalent model of standard nodes, with no trace of the `ai.opfuse` domain."""
+    plugins.load_installed()
     model = io.load(path_or_model_proto)
-    before = _count_operators(model)
+    before = count_operators(model)
     infer(model)
     bodies.expand(model)
     bodies.attach_functions(model)
     policy.mark_if_ready(model)
     verdict = Verdict("skipped", "expanding does not verify")
-    return Result(model, Report("standard", [], [], before, _count_operators(model), verdict))
+    return Result(model, Report("standard", [], [], before, count_operators(model), verdict))

@@ -4,21 +4,14 @@ import importlib
 import pkgutil
 from collections.abc import Iterable
 
-from opfuse.core.rules import Rule
+from opfuse.core.rules import RULES as RULES
+from opfuse.core.rules import Rule, register_rule
 from opfuse.errors import OpfuseError, did_you_mean
 
-
-def _discover() -> dict[str, Rule]:
-    modules = [
-        importlib.import_module(f"{__name__}.{found.name}") for found in pkgutil.iter_modules(__path__)
-    ]
-    rules = {
-        each.name: each for module in modules for each in vars(module).values() if isinstance(each, Rule)
-    }
-    return dict(sorted(rules.items(), key=lambda item: (item[1].order, item[0])))
-
-
-RULES = _discover()
+for _found in pkgutil.iter_modules(__path__):
+    for _item in vars(importlib.import_module(f"{__name__}.{_found.name}")).values():
+        if isinstance(_item, Rule):
+            register_rule(_item)
 
 
 def _names(given: str | Iterable[str]) -> set[str]:

@@ -16,7 +16,7 @@ from opfuse.core.operator import DOMAIN, FusedNode
 from opfuse.core.patterns import Match, Op, Var
 from opfuse.core.rules import WITHOUT_THAT_READER, Declined, Replacement, other_reader, rule, surviving_reader
 from opfuse.core.sizes import Ruler
-from opfuse.custom_ops.linear_online_max_sum import LINEAR_ONLINE_MAX_SUM
+from opfuse.custom_ops.linear_online_max_sum import LINEAR_ONLINE_MAX_SUM, checked_labels
 from opfuse.custom_ops.online_max_sum import ONLINE_MAX_SUM, WHOLE_VOCABULARY
 from opfuse.passes.support.rows import Rows
 
@@ -117,21 +117,12 @@ def _by_classes(b: Builder, weight: ir.Value, product: ir.Node) -> ir.Value:
         return b.Transpose(weight, perm=[1, 0]) if flipped else weight
     tensor = weights.transposed(stored) if flipped else stored
     if tied := weights.stored_copy(tensor, weight.graph):
-        return tied
+        return b.instead_of(weight, tied, transposed=flipped)
     if not flipped:
         return weight
     if other_reader(weight, readers):
         return b.Transpose(weight, perm=[1, 0])  # a second stored copy would make the file grow
-    return b.stored(tensor, f"{weight.name}/transposed")
-
-
-def _checked(b: Builder, labels: ir.Value, classes: int) -> ir.Value:
-    """Labels from 0 up. One out of range fails in the Gather, whose only valid indices are 0 and -1."""
-    count = b.like(classes, labels)
-    wrapped = b.Mod(labels, count)
-    zero = b.Gather(b.constant([0], dtype_of(labels)), b.Div(b.Sub(labels, wrapped), count))
-    b.nodes[-1].name = "label out of range"
-    return b.Add(wrapped, zero)
+    return b.instead_of(weight, b.stored(tensor, f"{weight.name}/transposed"), transposed=True)
 
 
 def _rearranged(value: ir.Value) -> ir.Value | None:
@@ -175,6 +166,6 @@ def fuse_head(match: Match, b: Builder) -> Replacement | Declined:
     if shard["vocab_end_index"] == WHOLE_VOCABULARY:
         if not isinstance(classes, int):
             return Declined("the vocabulary size is not fixed", "fix it with --dim")
-        shard, target = {**shard, "vocab_end_index": classes}, _checked(b, target, classes)
+        shard, target = {**shard, "vocab_end_index": classes}, checked_labels(b, target, classes)
     operands = b.as_matrix(head.hidden), _by_classes(b, weight, product), target, head.bias
     return {**dict(zip(old, b.fused(LINEAR_ONLINE_MAX_SUM, *operands, **shard), strict=False)), **replacement}

@@ -1,8 +1,16 @@
+import sys
+import warnings
 from pathlib import Path
+from types import SimpleNamespace
 
 import onnxruntime
+import pytest
 from hypothesis import HealthCheck, settings
 
+from opfuse.cli import main
+from opfuse.core.operator import OPERATORS
+from opfuse.passes import RULES
+from opfuse.plugins import loading
 from opfuse.runtime import library
 
 settings.register_profile(
@@ -25,3 +33,28 @@ def pytest_configure(config):
     if path := config.getoption("--kernels"):
         find = library.find
         library.find = lambda name: path if name == "kernels" else find(name)
+
+
+@pytest.fixture(autouse=True)
+def forget_plugins():
+    registries = OPERATORS, RULES, loading._files
+    before = [set(each) for each in registries]
+    yield
+    for registry, names in zip(registries, before, strict=True):
+        for name in registry.keys() - names:
+            del registry[name]
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys, tmp_path):
+    """Runs the command line in a fresh folder."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["opfuse", *map(str, arguments)])
+        with warnings.catch_warnings(), pytest.raises(SystemExit) as stop:
+            main()
+        out, err = capsys.readouterr()
+        return SimpleNamespace(status=stop.value.code, out=out, err=err)
+
+    return run

@@ -139,3 +139,12 @@ def affine_model(**weights):
         "(float[N, 3, 4] x) => (float[N, 3, 4] y) { p = Mul(x, s) y = Add(p, b) }",
         **{"s": normal(3, 1), "b": normal(3, 1, seed=1), **weights},
     )
+
+
+def torch_gradients(function, *arrays):
+    """The gradients of the result's sum, from PyTorch in float64, in the arrays' dtypes."""
+    import torch
+
+    tensors = [torch.from_numpy(np.array(each, np.float64)).requires_grad_() for each in arrays]
+    gradients = torch.autograd.grad(function(*tensors).sum(), tensors)
+    return [gradient.numpy().astype(array.dtype) for gradient, array in zip(gradients, arrays, strict=True)]

@@ -7,7 +7,7 @@ from typing import Any
 import onnx_ir as ir
 
 from opfuse.core.facts import Facts, dtype_name
-from opfuse.core.operator import Family, FusedNode, IllegalOperandsError, Operator
+from opfuse.core.operator import Family, FusedNode, IllegalOperandsError, Operand, Operator
 from opfuse.errors import OpfuseError, did_you_mean
 
 
@@ -36,6 +36,16 @@ class Chip:
     def dtypes(self, operator: Operator) -> Mapping[str, tuple[ir.DataType, ...]]:
         """The dtypes that each of the operator's type variables may take here."""
         return {**operator.types, **operator.chips[self.family]}
+
+    def combinations(self, operator: Operator) -> list[dict[Operand, tuple[ir.DataType, str]]]:
+        """Each way to give the operands a dtype and a format here."""
+        slots = operator.operands
+        layouts = [[each] * len(slots) if isinstance(each, str) else each for each in operator.formats]
+        return [
+            {slot: (dtypes[index], layout[index]) for index, slot in enumerate(slots) if not slot.cpu_only}
+            for layout in layouts
+            for dtypes in operator.combinations(self.dtypes(operator))
+        ]
 
     def lacks(self, operator: Operator) -> str | None:
         if self.family in operator.chips:

@@ -1,5 +1,6 @@
 """manifest.json: what each fused node needs on the device."""
 
+import json
 import math
 import re
 from collections.abc import Sequence
@@ -19,12 +20,20 @@ MAX_ELEMENTS = 2**31 - 1
 NOT_DEPLOYABLE = "not deployable"
 
 C_TYPES = {bool: "bool", int: "int64_t", float: "float"}
+_ACLNN_TYPES = {
+    **{kind.__name__: name for kind, name in C_TYPES.items()},
+    **{"string": "char*", "list_int": "const aclIntArray*", "list_float": "const aclFloatArray*"},
+}
 
 
 def caveat(operator: Operator) -> str:
     """What to say wherever the operator is exported for ATC."""
     if operator.has_graph_prototype:
         return ""
+    if not operator.built_in:
+        return (
+            f"{operator.name} is your own operator: build and install it from its msopgen definition first."
+        )
     return f"Huawei documents {operator.name} for aclnn only: whether ATC compiles it is unconfirmed."
 
 
@@ -43,6 +52,8 @@ def aclnn_call(spec: NodeSpec) -> dict[str, Any]:
 
     def add_tensors(slots: Sequence[Any], tensors: Sequence[Any], values: Sequence[Any], c_type: str) -> None:
         for index, (slot, tensor) in enumerate(zip(slots, tensors, strict=True)):
+            if slot.cpu_only:
+                continue
             if tensor is not None:
                 details = {
                     "tensor": values[index].name,
@@ -50,21 +61,21 @@ def aclnn_call(spec: NodeSpec) -> dict[str, Any]:
                     "shape": list(tensor.shape),
                 }
                 arguments[slot.name] = {"type": c_type, **details}
-            elif not slot.cpu_only:
+            else:
                 arguments[slot.name] = {"type": c_type, "value": None}
 
     add_tensors(operator.inputs, spec.inputs, node.inputs, "const aclTensor*")
-    for name, value in spec.fused.attributes.items():
-        arguments[name] = {"type": C_TYPES[type(value)], "value": value}
+    for each in operator.attributes:
+        arguments[each.name] = {"type": _ACLNN_TYPES[each.kind], "value": spec.fused.attributes[each.name]}
     add_tensors(operator.outputs, spec.outputs, node.outputs, "aclTensor*")
 
     ordered = [{"name": _camel_case(name), **arguments[name]} for name in operator.aclnn_order or arguments]
     spelled = [
         each["name"]
-        if "tensor" in each
+        if "tensor" in each or isinstance(each["value"], tuple)
         else "nullptr"
         if each["value"] is None
-        else str(each["value"]).lower()
+        else json.dumps(each["value"])
         for each in ordered
     ]
     function = f"aclnn{operator.name}"

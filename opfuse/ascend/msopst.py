@@ -1,10 +1,13 @@
 """Cases for `msopst run`, which checks an operator on the device against NumPy."""
 
+import contextlib
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
 import onnx_ir as ir
 
+from opfuse import plugins
 from opfuse.ascend import standalone
 from opfuse.ascend.manifest import caveat
 from opfuse.ascend.singleop import ABSENT_INPUT, attribute_entries
@@ -28,15 +31,35 @@ def _tensor(slot: Operand, array: Array) -> dict[str, Any]:
     return {"name": slot.name, "format": ["ND"], "type": [dtype], "shape": list(array.shape)}
 
 
+def plugin_files(operator: Operator) -> dict[str, bytes]:
+    """The plugin that the operator's expect function has to load, if any, by the name that it gets."""
+    with contextlib.suppress(standalone.NotStandaloneError):
+        standalone.source_of(operator.compute, "compute")
+        return {}
+    homes = (
+        file
+        for file in plugins.loaded_files()
+        if any(each is operator for each in vars(plugins.load_plugin(file)).values())
+    )
+    return {f"plugin_{operator.name}.py": file.read_bytes() for file in itertools.islice(homes, 1)}
+
+
 def expect_file(operator: Operator) -> str:
     """msopst passes tensors as dicts, by name, and leaves absent inputs out."""
     try:
         implementation = standalone.source_of(operator.compute, "compute")
     except standalone.NotStandaloneError:
-        implementation = (
-            "# This operator's NumPy function cannot be written out, so opfuse and its plugin must be installed.\n"
-            f"from opfuse.core.operator import OPERATORS\n\ncompute = OPERATORS[{operator.name!r}].compute\n"
-        )
+        implementation = f"""# This operator's NumPy function cannot be written out, so opfuse must be installed.
+from pathlib import Path
+
+from opfuse import plugins
+from opfuse.core.operator import OPERATORS
+
+plugins.load_installed()
+for name in {list(plugin_files(operator))} * ({operator.name!r} not in OPERATORS):
+    plugins.load_plugin(Path(__file__).with_name(name))
+compute = OPERATORS[{operator.name!r}].compute
+"""
     defaults = {each.name: each.default for each in operator.attributes}
     return f'''"""The expected results of {operator.name}, for msopst. {caveat(operator)}"""
 
@@ -45,7 +68,8 @@ def expect_file(operator: Operator) -> str:
 def expect(**given):
     inputs = [given[name]["value"] if name in given else None for name in {[slot.name for slot in operator.inputs]}]
     attributes = {{name: given.get(name, default) for name, default in {defaults}.items()}}
-    return list(compute(*inputs, **attributes))
+    results = compute(*inputs, **attributes)
+    return list(results) if isinstance(results, (list, tuple)) else [results]
 '''
 
 
@@ -73,6 +97,6 @@ def case(spec: NodeSpec, name: str) -> tuple[dict[str, Any], Mapping[str, Array]
         "error_threshold": [tolerance, _SHARE_ALLOWED_TO_MISS],
         "input_desc": inputs,
         "output_desc": [_tensor(slot, each) for slot, each in zip(operator.outputs, results, strict=False)],
-        "attr": attribute_entries(attributes),
+        "attr": attribute_entries(attributes, operator),
     }
     return description, files

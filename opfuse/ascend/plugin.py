@@ -1,22 +1,36 @@
 """The C++ source of the plugin that maps an ONNX node to an Ascend operator in `atc --framework=5`."""
 
-from opfuse.ascend.manifest import C_TYPES
 from opfuse.core.operator import Attribute, Operator
 
-_READERS = {
-    bool: 'attribute.value("i", int64_t{0}) != 0',
-    int: 'attribute.value("i", int64_t{0})',
-    float: 'std::stof(attribute.value("f", std::string("0")))',
+# Each attribute type's C++ type, and how to read it from ATC's JSON.
+_TYPES = {
+    "bool": ("bool", 'attribute.value("i", int64_t{0}) != 0'),
+    "int": ("int64_t", 'attribute.value("i", int64_t{0})'),
+    "float": ("float", 'std::stof(attribute.value("f", std::string("0")))'),
+    "string": ("std::string", 'attribute.value("s", std::string())'),
+    "list_int": ("std::vector<int64_t>", 'attribute.value("ints", std::vector<int64_t>())'),
+    "list_float": ("std::vector<float>", 'attribute.value("floats", std::vector<float>())'),
 }
 
 
+def _literal(value: object) -> str:
+    if isinstance(value, str):
+        return '"' + "".join(chr(b) if bytes([b]).isalnum() else f"\\{b:03o}" for b in value.encode()) + '"'
+    return str(value).lower().replace("inf", "__builtin_inf()").replace("nan", '__builtin_nan("")')
+
+
 def _default(attribute: Attribute) -> str:
-    c_type = C_TYPES[type(attribute.default)]
-    return f'  target.SetAttr("{attribute.name}", static_cast<{c_type}>({str(attribute.default).lower()}));\n'
+    c_type, default = _TYPES[attribute.kind][0], attribute.default
+    value = (
+        f"{c_type}{{{', '.join(map(_literal, default))}}}"
+        if isinstance(default, tuple)
+        else f"static_cast<{c_type}>({_literal(default)})"
+    )
+    return f'  target.SetAttr("{attribute.name}", {value});\n'
 
 
 def _reader(attribute: Attribute) -> str:
-    name, value = attribute.name, _READERS[type(attribute.default)]
+    name, value = attribute.name, _TYPES[attribute.kind][1]
     return f'    if (name == "{name}") target.SetAttr("{name}", {value});\n'
 
 

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from opfuse.ascend.tensors import NodeSpec, TensorSpec
 from opfuse.core.facts import FLOAT32
-from opfuse.core.operator import FusedNode, Operand
+from opfuse.core.operator import Attribute, FusedNode, Operand, Operator
 
 Entry = dict[str, Any]
 
@@ -36,9 +36,14 @@ def _unused_output(slot: Operand, fused: FusedNode) -> TensorSpec:
     return TensorSpec(types.get(slot.dtype, FLOAT32) if isinstance(slot.dtype, str) else slot.dtype, (0,))
 
 
-def attribute_entries(attributes: Mapping[str, Any]) -> list[dict[str, Any]]:
+def attribute_entries(
+    attributes: Mapping[str, Any], operator: Operator | None = None
+) -> list[dict[str, Any]]:
+    """Without the operator, an empty list counts as one of ints."""
+    kinds = {each.name: each.kind for each in operator.attributes} if operator else {}
     return [
-        {"name": name, "type": type(value).__name__, "value": value} for name, value in attributes.items()
+        {"name": name, "type": kinds.get(name) or Attribute(name, value).kind, "value": value}
+        for name, value in attributes.items()
     ]
 
 
@@ -55,8 +60,9 @@ def entry_for(spec: NodeSpec, name: str) -> Entry:
         "output_desc": [
             _tensor(slot, tensor or _unused_output(slot, spec.fused))
             for slot, tensor in zip(operator.outputs, spec.outputs, strict=True)
+            if not slot.cpu_only
         ],
-        "attr": attribute_entries(spec.fused.attributes),
+        "attr": attribute_entries(spec.fused.attributes, operator),
     }
 
 

@@ -1,6 +1,6 @@
 """The dtype and shape of each fused node's tensors, for given input sizes."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -9,7 +9,7 @@ from opfuse.core import graphs, interface
 from opfuse.core.dims import Dim
 from opfuse.core.facts import Facts, facts_of
 from opfuse.core.inference import infer
-from opfuse.core.operator import FusedNode, fused_nodes
+from opfuse.core.operator import FusedNode, Operand, fused_nodes
 from opfuse.errors import OpfuseError
 
 DYNAMIC = -1
@@ -80,6 +80,11 @@ def node_specs(model: ir.Model, sizes: Mapping[str, Size]) -> list[NodeSpec]:
     for name, size in sizes.items():
         _check_size(name, size)
     nodes = fused_nodes(model.graph)
+    for fused in nodes:  # a chip needs room for a required output even where the model leaves it out
+        given, required = len(fused.node.outputs), sum(not slot.optional for slot in fused.operator.outputs)
+        fused.node.resize_outputs(max(given, required))
+        for value in fused.node.outputs[given:]:
+            value.name = ""
     values = [value for fused in nodes for value in (*fused.inputs, *fused.node.outputs) if value is not None]
     fixed = {name: size for name, size in sizes.items() if isinstance(size, int)}
     ranged = {name: size for name, size in sizes.items() if not isinstance(size, int)}
@@ -95,17 +100,23 @@ def node_specs(model: ir.Model, sizes: Mapping[str, Size]) -> list[NodeSpec]:
     if sizes:
         infer(model)
 
-    def specs(fused: FusedNode, operands: list[ir.Value | None]) -> tuple[TensorSpec | None, ...]:
+    def specs(
+        fused: FusedNode, slots: Sequence[Operand], operands: list[ir.Value | None]
+    ) -> tuple[TensorSpec | None, ...]:
         return tuple(
-            _spec(fused, *(run[v] for run in runs)) if v is not None and v.name else None for v in operands
+            _spec(fused, *(run[v] for run in runs))
+            if v is not None and (v.name or not slot.optional)
+            else None
+            for slot, v in zip(slots, operands, strict=True)
         )
 
     return [
         NodeSpec(
             fused,
-            specs(fused, fused.inputs),
+            specs(fused, fused.operator.inputs, fused.inputs),
             specs(
                 fused,
+                fused.operator.outputs,
                 [*fused.node.outputs, *[None] * (len(fused.operator.outputs) - len(fused.node.outputs))],
             ),
         )

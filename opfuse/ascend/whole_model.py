@@ -18,10 +18,11 @@ DOCUMENTED_OPSETS = range(11, 19)
 
 @dataclass(frozen=True)
 class WholeModels:
-    # The operators that have a graph prototype stay in `fused`, as nodes of the default domain.
+    # The operators that have a graph prototype, and users' own, stay in `fused`, as nodes of the default domain.
     fused: io.Serialized
     kept: list[Operator]
-    expanded: io.Serialized
+    # None if a user's operator has no body.
+    expanded: io.Serialized | None
     opset: int
     notes: list[str]
 
@@ -55,11 +56,13 @@ def _single_import(model: ir.Model) -> io.Serialized:
     return serialized
 
 
+def _stays(operator: Operator) -> bool:
+    return operator.has_graph_prototype or not operator.built_in
+
+
 def whole_models(model: ir.Model) -> WholeModels:
     """Uses the model up."""
-    bodies.expand(
-        model, lambda b, fused: None if fused.operator.has_graph_prototype else bodies.body(b, fused)
-    )
+    bodies.expand(model, lambda b, fused: None if _stays(fused.operator) else bodies.body(b, fused))
     kept = {fused.operator.name: fused.operator for fused in fused_nodes(model.graph)}
     for key in [key for key in model.functions if key[0] == DOMAIN]:
         del model.functions[key]
@@ -71,16 +74,19 @@ def whole_models(model: ir.Model) -> WholeModels:
             f"the local functions cannot be inlined ({error}); pass --no-whole-model"
         ) from error
     fused = _single_import(model)
-    bodies.expand(model)
-    expanded = _single_import(model)
+    opset, notes, expanded = model.opset_imports.get("", 1), [], None
+    if bodiless := [name for name, operator in kept.items() if operator.body is None]:
+        notes.append(f"There is no expanded.onnx, since {bodiless[0]} has no body: run ./compile.sh fused.")
+    else:
+        bodies.expand(model)
+        expanded = _single_import(model)
 
-    opset, notes = model.opset_imports.get("", 1), []
     if opset not in DOCUMENTED_OPSETS:
         notes.append(
             f"The model's opset is {opset}, and whole-model ATC documents only {DOCUMENTED_OPSETS[0]} to "
             f"{DOCUMENTED_OPSETS[-1]}: export it again with one of those."
         )
-    if len(expanded.skeleton.opset_import) > 1:
+    if len(fused.skeleton.opset_import) > 1:
         notes.append(
             "The model has nodes of other domains, so it keeps several opset imports. "
             "Before CANN 9.2.0-beta.2, whole-model ATC refuses that with E16005."

@@ -14,6 +14,7 @@ from opfuse.cli.options import (
     Original,
     OutputModel,
     Passes,
+    Plugins,
     Sizes,
     Skip,
     Target,
@@ -38,6 +39,7 @@ def root(
         bool, typer.Option("--version", help="Show the version.", callback=_show_version, is_eager=True)
     ] = False,
     debug: Annotated[bool, typer.Option("--debug", help="Show the traceback of an error.")] = False,
+    plugin: Plugins = None,
 ) -> None:
     """Fuse ONNX graphs into Ascend's operators, run them in ONNX Runtime, and export them for ATC."""
 
@@ -69,6 +71,7 @@ def optimize(
         Path | None, typer.Option(metavar="R.json|R.html", help="Also write the report.")
     ] = None,
     dim: Sizes = None,
+    plugin: Plugins = None,
 ) -> None:
     """Fuse a model, check that its outputs stay the same, and write it."""
     from opfuse.cli.files import naming, read_inputs, refuse_to_overwrite
@@ -105,6 +108,7 @@ def inspect(
     passes: Passes = None,
     skip: Skip = "",
     dim: Sizes = None,
+    plugin: Plugins = None,
 ) -> None:
     """Say what would be fused, what would not, and why. Nothing is run or written."""
     with showing_progress():
@@ -118,7 +122,11 @@ def inspect(
 
 @app.command()
 def verify(
-    original: Original, fused: Annotated[Path, FUSED], inputs: Inputs = None, dim: Sizes = None
+    original: Original,
+    fused: Annotated[Path, FUSED],
+    inputs: Inputs = None,
+    dim: Sizes = None,
+    plugin: Plugins = None,
 ) -> None:
     """Check that two models give the same outputs."""
     from opfuse.cli.files import naming, read_inputs
@@ -138,6 +146,7 @@ def bench(
     threads: Annotated[int, typer.Option(min=0, help="Threads per session; 0 is ONNX Runtime's choice.")] = 0,
     inputs: Inputs = None,
     seconds: Annotated[float, typer.Option(min=0, help="How long to time both.")] = 3,
+    plugin: Plugins = None,
 ) -> None:
     """Time a model against its fused form, in turns, and measure the peak memory of each."""
     from opfuse.cli.bench import run_bench
@@ -151,6 +160,7 @@ def run(
     inputs: Annotated[Path, typer.Option(metavar="IN.npz", help="One array per input, by name.")],
     output: Annotated[Path, typer.Option("-o", "--output", metavar="OUT.npz", help="One array per output.")],
     backend: Annotated[str, typer.Option(help="native, python or portable.")] = "native",
+    plugin: Plugins = None,
 ) -> None:
     """Run a model, fused or not, in ONNX Runtime."""
     from opfuse.cli.files import naming, refuse_to_overwrite
@@ -169,12 +179,40 @@ def run(
 
 
 @app.command()
-def expand(model: Model, output: OutputModel) -> None:
+def expand(model: Model, output: OutputModel, plugin: Plugins = None) -> None:
     """Turn fused nodes back into standard ONNX."""
     with showing_progress():
         result = opfuse.expand(model)
         result.save(output)
     show_counts(result.report.before, result.report.after)
+    say(f"Wrote {output}")
+
+
+@app.command()
+def grad(
+    model: Model,
+    output: OutputModel,
+    of: Annotated[
+        str, typer.Option(metavar="OUTPUT", help="The output to differentiate; a tensor is summed.")
+    ],
+    wrt: Annotated[
+        list[str], typer.Option(metavar="A,B", help="Inputs and weights, by their original names.")
+    ],
+    trainable: Annotated[
+        bool,
+        typer.Option(
+            "--trainable", help="Also list those weights as inputs, so that a run can replace them."
+        ),
+    ] = False,
+    plugin: Plugins = None,
+) -> None:
+    """Add the backward graph, with the outputs A_grad and B_grad."""
+    with showing_progress():
+        result = opfuse.grad(model, of, wrt, trainable)
+        result.save(output)
+    show_counts(result.report.before, result.report.after)
+    for note in result.report.notes:
+        say(note)
     say(f"Wrote {output}")
 
 
@@ -189,6 +227,7 @@ def atc(
     ] = None,
     compile_now: Annotated[bool, typer.Option("--compile", help="Also run compile.sh; needs CANN.")] = False,
     whole_model: Annotated[bool, typer.Option(help="Write the models for atc --framework=5.")] = True,
+    plugin: Plugins = None,
 ) -> None:
     """Write a folder that Ascend's ATC compiles, with tests and definitions for each operator."""
     from opfuse.cli.ascend import show_export
@@ -204,6 +243,7 @@ def atc(
 def atc_check(
     file: Annotated[Path, typer.Argument(metavar="FILE.json", help="A file for atc --singleop.")],
     soc: Annotated[str | None, typer.Option(help="Also check that this chip runs each operator.")] = None,
+    plugin: Plugins = None,
 ) -> None:
     """Check a single-operator file, and print the .om names that it compiles to."""
     from opfuse.cli.ascend import show_check
@@ -212,7 +252,7 @@ def atc_check(
 
 
 @app.command()
-def info() -> None:
+def info(plugin: Plugins = None) -> None:
     """Show the back ends, passes, operators and chips of this install."""
     from opfuse.cli.info import show_info
 

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 from importlib.metadata import PackageNotFoundError, version
 
+from opfuse import plugins
 from opfuse.ascend.chips import CHIPS, Chip
 from opfuse.cli.output import say, show_table
 from opfuse.core.facts import dtype_name
@@ -34,6 +35,7 @@ def _operators(chip: Chip) -> str:
 
 
 def show_info() -> None:
+    plugins.load_installed()
     say(_versions())
     if library.find("kernels"):
         say(f"Back ends: native ({library.instruction_set()}), python, portable")

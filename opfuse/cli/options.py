@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+import opfuse
 from opfuse.errors import OpfuseError
 
 Model = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file.", show_default=False)]
@@ -28,6 +29,22 @@ Sizes = Annotated[
     list[str] | None, typer.Option("--dim", metavar="NAME=N", help="Fix an input dimension; repeat for more.")
 ]
 Inputs = Annotated[Path | None, typer.Option(metavar="IN.npz", help="Use these inputs, not generated ones.")]
+
+
+def _load_plugins(files: list[Path] | None) -> None:
+    for file in files or ():
+        opfuse.load_plugin(file)
+
+
+Plugins = Annotated[
+    list[Path] | None,
+    typer.Option(
+        "--plugin",
+        metavar="FILE.py",
+        help="Load operators and rules; repeat for more.",
+        callback=_load_plugins,
+    ),
+]
 
 
 def parse_dims(options: list[str] | None) -> dict[str, int | tuple[int, int]]:

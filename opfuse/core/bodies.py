@@ -22,6 +22,11 @@ Lowering = Callable[[Builder, FusedNode], Sequence[ir.Value] | None]
 
 
 def _require_buildable(fused: FusedNode, opset: int) -> None:
+    if fused.operator.body is None:
+        raise OpfuseError(
+            f"{graphs.describe(fused.node)} cannot be written in standard nodes, since its operator has no body; "
+            "it runs only on the native and python back ends"
+        )
     if not fused.is_typed:
         raise OpfuseError(
             f"{graphs.describe(fused.node)}: the dtype or rank of an input is unknown, so it cannot be "
@@ -35,7 +40,13 @@ def _require_buildable(fused: FusedNode, opset: int) -> None:
 
 def body(b: Builder, fused: FusedNode) -> Sequence[ir.Value]:
     _require_buildable(fused, b.opset)
-    return fused.operator.body(b, *fused.inputs, **fused.attributes)
+    return _build(b, fused, fused.inputs)
+
+
+def _build(b: Builder, fused: FusedNode, inputs: Sequence[ir.Value | None]) -> list[ir.Value]:
+    expected = fused.operator.check(fused.input_facts, fused.attributes)
+    with b.writing_for(fused.operator):
+        return fused.operator.results("body", expected, b, *inputs, **fused.attributes)
 
 
 def expand(model: ir.Model, lowering: Lowering = body) -> int:
@@ -54,6 +65,11 @@ def expand(model: ir.Model, lowering: Lowering = body) -> int:
     return len(driver.fusions)
 
 
+def _output_count(node: ir.Node) -> int:
+    """Absent outputs at the end are not saved, and a function must have no more than its node."""
+    return max((index for index, value in enumerate(node.outputs, 1) if value.name != ""), default=0)
+
+
 def _function(fused: FusedNode, opset: int) -> ir.Function:
     _require_buildable(fused, opset)
     operator = fused.operator
@@ -65,7 +81,9 @@ def _function(fused: FusedNode, opset: int) -> ir.Function:
             set_facts(formals[index], Facts(facts.dtype, tuple(dims.unknown() for _ in facts.shape or ())))
 
     b = Builder(opset)
-    results = list(operator.body(b, *arguments, **fused.attributes))[: len(fused.node.outputs)]
+    results: list[ir.Value] = []
+    for result in _build(b, fused, arguments)[: _output_count(fused.node)]:
+        results.append(result if result.producer() and result not in results else b.Identity(result))
     for slot, result in zip(operator.outputs, results, strict=False):
         result.name = slot.name
     constants = [ir.node("Constant", [], {"value": value.const_value}) for value in b.constants]
@@ -84,20 +102,25 @@ def _function(fused: FusedNode, opset: int) -> ir.Function:
 def _variant(fused: FusedNode) -> Hashable:
     operands = tuple(facts and (facts.dtype, facts.rank) for facts in fused.input_facts)
     node = fused.node
-    return node.op_type, operands, tuple(fused.attributes.values()), len(node.inputs), len(node.outputs)
+    return node.op_type, operands, tuple(fused.attributes.values()), len(node.inputs), _output_count(node)
 
 
 def attach_functions(model: ir.Model) -> None:
-    """Give every fused node a function, and the model the imports and IR version that those need.
+    """Give every fused node with a body a function, and the model the imports and IR version that those need.
 
     A body cannot branch on a dtype, a rank or an absent input, so each distinct one is an overload.
     """
     stored = {key: model.functions.pop(key) for key in list(model.functions) if key[0] == DOMAIN}
+    has_fused_nodes = False
     built: dict[Hashable, ir.Function] = {}
     distinct: dict[bytes, ir.Function] = {}
     for root in graphs.roots(model):
         for node in graphs.all_nodes(root):
             if node.domain != DOMAIN:
+                continue
+            has_fused_nodes = True
+            if node.op_type in OPERATORS and OPERATORS[node.op_type].body is None:
+                node.overload = ""
                 continue
             old = stored.get(node.op_identifier())
             # Inside a local function, facts differ from call to call.
@@ -117,7 +140,7 @@ def attach_functions(model: ir.Model) -> None:
                 built[key] = distinct[content]
             node.overload = built[key].overload
 
-    if not distinct:
+    if not has_fused_nodes:
         model.opset_imports.pop(DOMAIN, None)
         return
     model.opset_imports[DOMAIN] = DOMAIN_VERSION

@@ -1,6 +1,7 @@
 """Builds nodes that belong to no graph yet, in the spelling of a given opset."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,9 +9,22 @@ import numpy.typing as npt
 import onnx_ir as ir
 
 from opfuse.core import dims, graphs
-from opfuse.core.facts import BOOL, INT64, Facts, dtype_of, facts_of, known_shape, set_facts, shape_of
+from opfuse.core.facts import (
+    BFLOAT16,
+    BOOL,
+    FLOAT32,
+    INT64,
+    Facts,
+    dtype_of,
+    facts_of,
+    known_shape,
+    set_facts,
+    shape_of,
+)
 from opfuse.core.inference import infer_new_node
-from opfuse.core.operator import DOMAIN, Operator
+from opfuse.core.operator import DOMAIN, OPERATORS, IllegalOperandsError, Operator
+from opfuse.core.provenance import Origin
+from opfuse.errors import OpfuseError
 
 
 class Builder:
@@ -21,13 +35,35 @@ class Builder:
 
     def __init__(self, opset: int) -> None:
         self.opset = opset
+        self._widens = False
         self.nodes: list[ir.Node] = []
         self.constants: list[ir.Value] = []
+        # The value that stands in for each weight, and how it differs.
+        self.stand_ins: list[tuple[ir.Value, ir.Value, Origin]] = []
 
     def __getattr__(self, op_type: str) -> Callable[..., ir.Value]:
         if not op_type[0].isupper():
             raise AttributeError(op_type)
-        return lambda *inputs, **attributes: self.node("", op_type, inputs, attributes).outputs[0]
+        return lambda *inputs, **attributes: self._standard(op_type, inputs, attributes)
+
+    def _standard(
+        self, op_type: str, inputs: Sequence[ir.Value | None], attributes: dict[str, Any]
+    ) -> ir.Value:
+        narrow = [each for each in inputs if each and dtype_of(each) == BFLOAT16] if self._widens else []
+        if not narrow or op_type in ("Cast", "CastLike", "Shape"):
+            return self.node("", op_type, inputs, attributes).outputs[0]
+        wide = [self.cast(each, FLOAT32) if each and each in narrow else each for each in inputs]
+        result = self.node("", op_type, wide, attributes).outputs[0]
+        return self.cast(result, BFLOAT16) if dtype_of(result) == FLOAT32 else result
+
+    @contextlib.contextmanager
+    def writing_for(self, operator: Operator) -> Iterator[None]:
+        """ONNX Runtime has no bfloat16 arithmetic. A user's functions get the Casts that opfuse's own write out."""
+        self._widens = not operator.built_in
+        try:
+            yield
+        finally:
+            self._widens = False
 
     def node(
         self,
@@ -48,15 +84,30 @@ class Builder:
 
     def fused(self, operator: Operator, *inputs: ir.Value | None, **attributes: Any) -> Sequence[ir.Value]:
         """A fused node with every attribute spelled out, and every output that these inputs give."""
-        complete = operator.complete(attributes)
-        count = len(operator.check([None if v is None else facts_of(v) for v in inputs], complete))
-        stored = {name: int(value) if isinstance(value, bool) else value for name, value in complete.items()}
+        if operator.name not in OPERATORS:
+            raise OpfuseError(f"{operator.name} is not registered; pass it to opfuse.plugins.register")
+        try:
+            complete = operator.complete(attributes)
+            count = len(operator.check([None if v is None else facts_of(v) for v in inputs], complete))
+        except IllegalOperandsError as error:
+            raise IllegalOperandsError(f"{operator.name}: {error}") from None
+        stored = {each.name: each.stored(complete[each.name]) for each in operator.attributes}
         return self.node(DOMAIN, operator.name, inputs, stored, count).outputs
 
     def replay(self, node: ir.Node, x: ir.Value) -> ir.Value:
         """What a standard node would give with x as its first input."""
         attributes = {name: attribute.value for name, attribute in node.attributes.items()}
         return self.node("", node.op_type, [x, *node.inputs[1:]], attributes).outputs[0]
+
+    def keep_only(self, results: Iterable[ir.Value]) -> None:
+        """Drop the nodes that these results do not need."""
+        wanted, kept = set(results), []
+        for node in reversed(self.nodes):
+            if any(graphs.is_used(value) or value in wanted for value in node.outputs):
+                kept.append(node)
+            else:
+                graphs.disconnect(node)
+        self.nodes = kept[::-1]
 
     def discard(self) -> None:
         """Let go of the graph's values, leaving no trace of what was built."""
@@ -73,6 +124,14 @@ class Builder:
         self.constants.append(value)
         return value
 
+    def instead_of(
+        self, weight: ir.Value, new: ir.Value, transposed: bool = False, negated: bool = False
+    ) -> ir.Value:
+        """Note that `new` holds a weight's numbers in another shape, so that `grad` can find them again."""
+        shape = tuple(dims.as_ints(shape_of(weight)) or ())
+        self.stand_ins.append((weight, new, Origin(weight.name or "", "", shape, transposed, negated)))
+        return new
+
     def like(self, number: float, value: ir.Value) -> ir.Value:
         """A scalar of the value's dtype."""
         return self.constant(number, dtype_of(value))
@@ -84,8 +143,8 @@ class Builder:
     def _with_axes(self, op_type: str, x: ir.Value, axes: Sequence[int], since: int, **more: int) -> ir.Value:
         """`since` is the opset that turned the axes from an attribute into an input."""
         if self.opset >= since:
-            return self.node("", op_type, [x, self.constant(axes)], more).outputs[0]
-        return self.node("", op_type, [x], {"axes": list(axes), **more}).outputs[0]
+            return self._standard(op_type, [x, self.constant(axes)], more)
+        return self._standard(op_type, [x], {"axes": list(axes), **more})
 
     # Opsets before 11 have no negative axes, so these three take non-negative ones.
     def unsqueeze(self, x: ir.Value, axes: Sequence[int]) -> ir.Value:

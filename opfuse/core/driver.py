@@ -1,23 +1,51 @@
 """Runs rules over a model and keeps the record of what each decided."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import onnx_ir as ir
 
 from opfuse.core import graphs, progress
 from opfuse.core.builder import Builder
 from opfuse.core.editing import Edit, Editor
+from opfuse.core.facts import facts_of
 from opfuse.core.names import Names
-from opfuse.core.operator import DOMAIN, FusedNode
+from opfuse.core.operator import DOMAIN, FusedNode, IllegalOperandsError
+from opfuse.core.patterns import Match
+from opfuse.core.provenance import Origin
 from opfuse.core.recording import record
 from opfuse.core.report import Fusion, Miss
-from opfuse.core.rules import Declined, Rule
+from opfuse.core.rules import Declined, Replacement, Rule
+from opfuse.errors import OpfuseError
 
 # A target's say on each fused node that a rule proposes.
 Gate = Callable[[FusedNode], Declined | None]
 
 # From this IR version on, an initializer need not be a graph input.
 _IR_WITH_FREE_INITIALIZERS = 4
+
+
+def _ask(rule: Rule, match: Match, builder: Builder) -> Replacement | Declined:
+    """The rule's answer. A rule may be a user's, so whatever is wrong with it is put down to it."""
+    who = f"the pass {rule.name}, at {graphs.describe(match.root)},"
+    try:
+        answer = rule.rewrite(match, builder)
+    except IllegalOperandsError as error:
+        return Declined(str(error))
+    except OpfuseError:
+        raise
+    except Exception as error:
+        raise OpfuseError(f"{who} raised {type(error).__name__}: {error}") from error
+    if isinstance(answer, Declined):
+        return answer
+    pairs = list(answer.items()) if isinstance(answer, Mapping) else []
+    if not pairs or not all(isinstance(value, ir.Value) for pair in pairs for value in pair):
+        raise OpfuseError(
+            f"{who} must return {{old value: new value}} or Declined, not {type(answer).__name__}"
+        )
+    for old, new in pairs:
+        if facts_of(new).contradicts(facts_of(old)):
+            raise OpfuseError(f"{who} would replace {facts_of(old)} with {facts_of(new)}")
+    return answer
 
 
 class Driver:
@@ -30,6 +58,7 @@ class Driver:
         self._declined: dict[ir.Node, tuple[Rule, Declined]] = {}
         self._reshapes: dict[ir.Node, None] = {}
         self.fusions: list[Fusion] = []
+        self.origins: list[Origin] = []
 
     @property
     def misses(self) -> list[Miss]:
@@ -68,7 +97,7 @@ class Driver:
         for match in list(rule.pattern.matches(root.outputs[0])):
             builder = Builder(self._model.opset_imports.get("", 1))
             outcome: Edit | Declined
-            answer = rule.rewrite(match, builder)
+            answer = _ask(rule, match, builder)
             if isinstance(answer, Declined):
                 outcome = answer
             else:
@@ -77,6 +106,10 @@ class Driver:
                 self._model.ir_version = max(self._model.ir_version, _IR_WITH_FREE_INITIALIZERS)
                 self._reshapes.update((node, None) for node in outcome.added if graphs.is_op(node, "Reshape"))
                 self.fusions.append(record(rule.name, site, outcome))
+                self.origins += [
+                    *outcome.origins,
+                    *(Origin(name, folded_by=rule.name) for name in outcome.dropped),
+                ]
                 return
             builder.discard()
             earlier = self._declined.get(root)
@@ -85,6 +118,11 @@ class Driver:
 
     def _objection(self, builder: Builder) -> Declined | None:
         for fused in (FusedNode.of(node) for node in builder.nodes if node.domain == DOMAIN):
+            if not fused.is_typed:
+                return Declined(
+                    f"the dtype or rank of an input of {fused.operator.name} is unknown",
+                    "declare it in the model's value_info",
+                )
             needed = fused.operator.min_opset
             if builder.opset < needed:
                 return Declined(

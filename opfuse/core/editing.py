@@ -2,11 +2,12 @@
 
 import graphlib
 import itertools
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
-from opfuse.core import graphs, views
+from opfuse.core import graphs, provenance, views
 from opfuse.core.builder import Builder
 from opfuse.core.facts import facts_of, set_facts, shape_of
 from opfuse.core.inference.declarations import declare
@@ -25,6 +26,9 @@ class Edit:
     # Each removed node, with the values that it read.
     removed: dict[ir.Node, list[ir.Value]]
     replaced: list[ir.Value]
+    # The weights that other values now stand in for, and the names of those that are no longer read.
+    origins: Sequence[provenance.Origin] = ()
+    dropped: Sequence[str] = ()
 
 
 class Editor:
@@ -50,10 +54,7 @@ class Editor:
         if any(old.graph is not self._graph for old in replacement):
             return Declined("the pattern is split between a subgraph and the graph around it")
         replacement = self._with_own_values(replacement, builder)
-        for node in reversed(builder.nodes):
-            if not any(value.uses() or value in replacement.values() for value in node.outputs):
-                graphs.disconnect(node)
-                builder.nodes.remove(node)
+        builder.keep_only(replacement.values())
 
         read = [value for node in builder.nodes for value in graphs.values_read(node)]
         sources = {source for value in read if (source := value.producer()) in self._position}
@@ -67,6 +68,8 @@ class Editor:
                 "one of the fused node's inputs depends on its own result, so it would feed itself"
             )
 
+        kept = [*replacement.values(), *(weight for weight, _, _ in builder.stand_ins)]
+        dropped = [value.name or "" for value in provenance.dropped(replacement, kept, self._position)]
         self._edits += 1
         for index, node in enumerate(order):
             self._position[node] = (*anchor, -self._edits, index)
@@ -74,12 +77,19 @@ class Editor:
         for old, new in replacement.items():
             self._substitute(old, new)
         self._adopt(builder, base)
-        removed = self._remove_dead([*replacement, *replacement.values()])
+        removed = self.remove_dead([*replacement, *replacement.values()])
         return Edit(
             [node for node in builder.nodes if node.graph is not None],
             {node: read for node, read in removed.items() if node not in builder.nodes},
             list(replacement),
+            list(_origins(builder)),
+            dropped,
         )
+
+    def append(self, builder: Builder, results: Iterable[ir.Value], base: str) -> None:
+        """Add the nodes that these results need at the end of the graph, named after `base`."""
+        builder.keep_only(results)
+        self._adopt(builder, base)
 
     def skip_round_trip(self, reshape: ir.Node) -> None:
         """Bypass a Reshape that only undoes earlier ones, as where two rewrites meet."""
@@ -87,7 +97,7 @@ class Editor:
         earlier = [each for each in views.trail(result, views.reshaped) if shape_of(each) == shape_of(result)]
         if len(earlier) > 1 and shape_of(result) is not None and not result.is_graph_output():
             result.replace_all_uses_with(earlier[-1])
-            self._remove_dead([result])
+            self.remove_dead([result])
 
     def finish(self) -> None:
         if self._edits:
@@ -139,7 +149,7 @@ class Editor:
                     declare(value)  # ONNX Runtime cannot infer through a custom op
         self._graph.extend(builder.nodes)
 
-    def _remove_dead(self, pending: list[ir.Value]) -> dict[ir.Node, list[ir.Value]]:
+    def remove_dead(self, pending: list[ir.Value]) -> dict[ir.Node, list[ir.Value]]:
         """Remove what only these values needed. What was dead before stays, and so does any foreign node."""
         removed = {}
         while pending:
@@ -156,6 +166,16 @@ class Editor:
                 graphs.disconnect(node)
                 graph.remove(node)
         return removed
+
+
+def _origins(builder: Builder) -> Iterator[provenance.Origin]:
+    for _, new, origin in builder.stand_ins:
+        if new in builder.constants:
+            yield from [replace(origin, now=new.name or "")] * graphs.is_used(new)
+            continue
+        for node, index in new.uses():
+            if node in builder.nodes:
+                yield replace(origin, now=new.name or "", reader=node.name or "", index=index)
 
 
 def _order_after(replacement: Replacement, nodes: list[ir.Node]) -> list[ir.Node] | None:

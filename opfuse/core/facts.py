@@ -59,6 +59,11 @@ class Facts:
     def rank(self) -> int | None:
         return None if self.shape is None else len(self.shape)
 
+    def contradicts(self, other: Facts) -> bool:
+        """Whether the dtypes or the shapes differ in every run."""
+        dtypes = {self.dtype, other.dtype} - {None}
+        return len(dtypes) > 1 or not dims.may_equal(self.shape, other.shape)
+
     def __str__(self) -> str:
         return f"{dtype_name(self.dtype)}{dims.describe(self.shape)}"
 

@@ -3,28 +3,24 @@
 from __future__ import annotations
 
 import enum
+import itertools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from opfuse.core import graphs
-from opfuse.core.facts import Array, Facts, dtype_name, facts_of
-from opfuse.errors import OpfuseError
+from opfuse.core import dims, graphs
+from opfuse.core.facts import FLOAT_TYPES, Array, Facts, dtype_name, facts_of
+from opfuse.core.operands import Attribute as Attribute
+from opfuse.core.operands import IllegalOperandsError as IllegalOperandsError
+from opfuse.core.operands import Operand as Operand
+from opfuse.core.operands import require as require
+from opfuse.errors import OpfuseError, counted
 
 DOMAIN = "ai.opfuse"
 DOMAIN_VERSION = 1
-
-
-class IllegalOperandsError(OpfuseError):
-    """Operands or attributes that an operator does not accept."""
-
-
-def require(condition: object, reason: str) -> None:
-    if not condition:
-        raise IllegalOperandsError(reason)
 
 
 class Family(enum.StrEnum):
@@ -38,23 +34,18 @@ class Family(enum.StrEnum):
     FIRST_GENERATION = "Atlas training series"
 
 
-@dataclass(frozen=True)
-class Operand:
-    name: str
-    # A fixed dtype, or the name of one of the operator's type variables.
-    dtype: ir.DataType | str
-    optional: bool = False
-    # An addition to Ascend's operator. Such operands come last.
-    cpu_only: bool = False
+def same_shape(first: Facts, *_: Facts | None, **__: Any) -> list[dims.Shape | None]:
+    return [first.shape]
 
 
-@dataclass(frozen=True)
-class Attribute:
-    name: str
-    # Its Python type is the attribute's type on Ascend. ONNX stores a bool as an int.
-    default: bool | int | float
-    # The default then only gives the type.
-    required: bool = False
+def _missing(*_: Any, **__: Any) -> Any:
+    raise NotImplementedError("the record has no `compute`")
+
+
+def _one_per_output(results: Any) -> list[Any]:
+    """A function may return its only result bare. A tuple of sizes is one shape."""
+    is_shape = isinstance(results, tuple) and all(isinstance(each, int | dims.Expr) for each in results)
+    return list(results) if isinstance(results, list | tuple) and not is_shape else [results]
 
 
 @dataclass(frozen=True)
@@ -69,17 +60,19 @@ class Operator:
     summary: str
     inputs: tuple[Operand, ...]
     outputs: tuple[Operand, ...]
-    attributes: tuple[Attribute, ...]
+    attributes: tuple[Attribute, ...] = ()
     # The dtypes that each type variable may take on a CPU.
-    types: Mapping[str, tuple[ir.DataType, ...]]
+    types: Mapping[str, tuple[ir.DataType, ...]] = field(default_factory=lambda: {"T": FLOAT_TYPES})
     # The chips that have the operator, each with the type variables that it narrows.
-    chips: Mapping[Family, Mapping[str, tuple[ir.DataType, ...]]]
+    chips: Mapping[Family, Mapping[str, tuple[ir.DataType, ...]]] = field(
+        default_factory=lambda: {family: {} for family in Family}
+    )
     # Facts -> output shapes. Calls `require` for what is wrong in every run, and lets unknowns pass.
-    infer: Callable[..., Sequence[Any]]
+    infer: Callable[..., Any] = same_shape
     # (Builder, values) -> values, in standard nodes. It may look at dtypes and ranks, but not at sizes.
-    body: Callable[..., Sequence[ir.Value]]
+    body: Callable[..., Any] | None = None
     # Arrays -> arrays. Written apart from `body`, so that comparing the two proves something.
-    compute: Callable[..., Sequence[Array]]
+    compute: Callable[..., Any] = _missing
     # The oldest opset in which `body` can be written.
     min_opset: int = 7
     # Whether Huawei documents compiling it with `atc --singleop`, and not just calling it through aclnn.
@@ -90,19 +83,50 @@ class Operator:
     aclnn_order: tuple[str, ...] = ()
     # (Generator, random arrays, attributes) -> (arrays, attributes) that make a meaningful test case.
     example: Callable[..., tuple[Sequence[Array | None], Mapping[str, Any]]] | None = None
+    # (Builder, inputs..., out, dout) -> each input's gradient, or None where nothing depends on it.
+    # With several outputs, out and dout are lists. Without a bprop, the body is differentiated.
+    bprop: Callable[..., Any] | None = None
+    # How MindSpore may fuse it with its neighbours.
+    fusion_type: str = "OPAQUE"
+    # The layouts on a chip: each is one format for all operands, or one per operand. Any dtypes go with any.
+    formats: tuple[str | tuple[str, ...], ...] = ("ND",)
+    # One of opfuse's own, which have C++ kernels.
+    built_in: bool = False
+
+    def call(self, part: str, /, *operands: Any, **attributes: Any) -> list[Any]:
+        """The results of one of the record's functions. An exception in it names the operator."""
+        try:
+            return _one_per_output(getattr(self, part)(*operands, **attributes))
+        except OpfuseError:
+            raise
+        except Exception as error:  # a user's function may raise anything
+            raise OpfuseError(f"{self.name}: its {part} raised {type(error).__name__}: {error}") from error
+
+    def require_like(self, part: str, slot: Operand, got: Facts, want: Facts) -> None:
+        """Refuse a result of one of the record's functions whose dtype or shape is provably wrong."""
+        if got.contradicts(want):
+            raise OpfuseError(f"{self.name}: its {part} gave {got} for {slot.name}, which must be {want}")
+
+    def combinations(self, allowed: Mapping[str, Sequence[ir.DataType]]) -> list[list[ir.DataType]]:
+        """The dtypes of the inputs and outputs, for each choice among the type variables' allowed ones."""
+        choices = (dict(zip(allowed, each, strict=True)) for each in itertools.product(*allowed.values()))
+        return [
+            [types[slot.dtype] if isinstance(slot.dtype, str) else slot.dtype for slot in self.operands]
+            for types in choices
+        ]
+
+    @property
+    def operands(self) -> tuple[Operand, ...]:
+        return *self.inputs, *self.outputs
 
     def complete(self, attributes: Mapping[str, Any]) -> dict[str, Any]:
         """Every attribute, with defaults filled in."""
-        values = {attribute.name: attribute.default for attribute in self.attributes}
+        known = {attribute.name: attribute for attribute in self.attributes}
         for attribute in self.attributes:
             require(attribute.name in attributes or not attribute.required, f"{attribute.name} is required")
-        for name, value in attributes.items():
-            require(name in values, f"there is no attribute '{name}'; there are {', '.join(values)}")
-            kind = type(values[name])
-            accepted = (int, np.integer, np.bool_, *((float, np.floating) if kind is float else ()))
-            require(isinstance(value, accepted), f"{name} must be of type {kind.__name__}, not {value!r}")
-            values[name] = kind(value)
-        return values
+        for name in attributes:
+            require(name in known, f"there is no attribute '{name}'; there are {', '.join(known) or 'none'}")
+        return {name: each.convert(attributes.get(name, each.default)) for name, each in known.items()}
 
     def padded(self, inputs: Sequence[Any]) -> list[Any]:
         require(len(inputs) <= len(self.inputs), f"it takes {len(self.inputs)} inputs, not {len(inputs)}")
@@ -128,20 +152,63 @@ class Operator:
     def check(self, inputs: Sequence[Facts | None], attributes: Mapping[str, Any]) -> list[Facts]:
         """The outputs' facts. Raises IllegalOperandsError if the call cannot be right."""
         bound = self.bind_types(inputs)
-        shapes = self.infer(*self.padded(inputs), **self.complete(attributes))
+        try:
+            shapes = self.call("infer", *self.padded(inputs), **self.complete(attributes))
+        except OpfuseError as error:
+            # A user's function need not be ready for an unknown rank.
+            if error.__cause__ is None or all(facts is None or facts.shape is not None for facts in inputs):
+                raise
+            shapes = [None] * len(self.outputs)
+        required = sum(not slot.optional for slot in self.outputs)
+        if not required <= len(shapes) <= len(self.outputs) or not all(map(_is_shape, shapes)):
+            raise OpfuseError(
+                f"{self.name}: its infer must give a list with each output's shape, not {shapes}"
+            )
         return [
-            Facts(bound.get(slot.dtype) if isinstance(slot.dtype, str) else slot.dtype, shape)
+            Facts(
+                bound.get(slot.dtype) if isinstance(slot.dtype, str) else slot.dtype,
+                None if shape is None else tuple(shape),
+            )
             for slot, shape in zip(self.outputs, shapes, strict=False)
         ]
+
+    def results(
+        self, part: str, expected: Sequence[Facts], /, *operands: Any, **attributes: Any
+    ) -> list[Any]:
+        """What `compute` or `body` gives, which must be as expected."""
+        given = self.call(part, *operands, **attributes)
+        if len(given) != len(expected):
+            raise OpfuseError(
+                f"{self.name}: its {part} gave {counted(len(given), 'result')}, not {len(expected)}"
+            )
+        kind = ir.Value if part == "body" else np.ndarray
+        given = [np.asarray(each) if isinstance(each, np.generic) else each for each in given]
+        for slot, got, want in zip(self.outputs, given, expected, strict=False):
+            if not isinstance(got, kind):
+                raise OpfuseError(
+                    f"{self.name}: its {part} gave a {type(got).__name__} for {slot.name}, not a {kind.__name__}"
+                )
+            self.require_like(
+                part, slot, facts_of(got) if isinstance(got, ir.Value) else Facts.of_array(got), want
+            )
+        return given
 
     def __call__(self, *inputs: Array | None, **attributes: Any) -> list[Array]:
         """Check the operands and run the NumPy implementation."""
         try:
-            self.check([None if array is None else Facts.of_array(array) for array in inputs], attributes)
+            expected = self.check(
+                [None if each is None else Facts.of_array(each) for each in inputs], attributes
+            )
             with np.errstate(all="ignore"):
-                return list(self.compute(*self.padded(inputs), **self.complete(attributes)))
+                return self.results("compute", expected, *self.padded(inputs), **self.complete(attributes))
         except IllegalOperandsError as error:
             raise IllegalOperandsError(f"{self.name}: {error}") from None
+
+
+def _is_shape(shape: object) -> bool:
+    return shape is None or (
+        isinstance(shape, tuple | list) and all(isinstance(each, int | dims.Expr) for each in shape)
+    )
 
 
 OPERATORS: dict[str, Operator] = {}
@@ -166,7 +233,10 @@ class FusedNode:
     def of(node: ir.Node) -> FusedNode:
         """Raises OpfuseError, naming the node, unless it is a legal use of a known operator."""
         try:
-            require(node.op_type in OPERATORS, f"this opfuse has no such operator in {DOMAIN}; upgrade it")
+            require(
+                node.op_type in OPERATORS,
+                f"this opfuse has no such operator in {DOMAIN}; load its file with --plugin, or upgrade opfuse",
+            )
             operator = OPERATORS[node.op_type]
             attributes = operator.complete({name: given.value for name, given in node.attributes.items()})
             fused = FusedNode(node, operator, operator.padded(node.inputs), attributes)

@@ -9,6 +9,7 @@ from opfuse.core import graphs
 from opfuse.core.builder import Builder
 from opfuse.core.facts import FLOAT_TYPES, dtype_name, facts_of
 from opfuse.core.patterns import Match, Pattern
+from opfuse.errors import OpfuseError
 
 # Each of the graph's values that is to go, and the value that takes its place.
 Replacement = Mapping[ir.Value, ir.Value]
@@ -45,6 +46,17 @@ def rule(
 ) -> Callable[[Callable[[Match, Builder], Replacement | Declined]], Rule]:
     """Make a rule of a function, whose docstring is the summary that users see."""
     return lambda rewrite: Rule(name, (rewrite.__doc__ or "").strip(), pattern, rewrite, order, default)
+
+
+RULES: dict[str, Rule] = {}
+
+
+def register_rule(new: Rule) -> Rule:
+    if RULES.setdefault(new.name, new) is not new:
+        raise OpfuseError(f"a pass named {new.name} is already registered")
+    for each in sorted(RULES.values(), key=lambda each: (each.order, each.name)):
+        RULES[each.name] = RULES.pop(each.name)
+    return new
 
 
 def decline_unless_float(value: ir.Value, role: str) -> Declined | None:

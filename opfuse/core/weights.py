@@ -1,18 +1,28 @@
 """Rearranging stored weights without holding them in memory."""
 
+from collections.abc import Sequence
+
 import onnx_ir as ir
 
 from opfuse.core.inference import stored_tensor
-from opfuse.core.io.blobs import DeferredTensor, FileRange, Transposed, blob_of
+from opfuse.core.io.blobs import Blob, DeferredTensor, FileRange, Transposed, blob_of
 from opfuse.core.io.loading import DEFER_BYTES
 
 _GLANCE_BYTES = 4096
 
 
+def _deferred(blob: Blob, dtype: ir.DataType, shape: Sequence[int]) -> ir.TensorProtocol:
+    lazy = DeferredTensor(blob, dtype, ir.Shape(shape))
+    return lazy if blob.length >= DEFER_BYTES else ir.Tensor(lazy.numpy())
+
+
 def transposed(matrix: ir.TensorProtocol) -> ir.TensorProtocol:
     rows, columns = matrix.shape.numpy()
-    lazy = DeferredTensor(Transposed(blob_of(matrix), rows, columns), matrix.dtype, ir.Shape([columns, rows]))
-    return lazy if matrix.nbytes >= DEFER_BYTES else ir.Tensor(lazy.numpy())
+    return _deferred(Transposed(blob_of(matrix), rows, columns), matrix.dtype, [columns, rows])
+
+
+def reshaped(tensor: ir.TensorProtocol, shape: Sequence[int]) -> ir.TensorProtocol:
+    return _deferred(blob_of(tensor), tensor.dtype, shape)
 
 
 def are_equal(left: ir.TensorProtocol, right: ir.TensorProtocol) -> bool:

@@ -5,11 +5,10 @@ Inputs are read-only views of ONNX Runtime's buffers. custom_ops/kernels/bridge.
 
 import ctypes
 import functools
-import itertools
 import json
 import math
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from ctypes import POINTER, c_char_p, c_int32, c_int64, c_size_t, c_void_p
 from typing import Any
 
@@ -17,7 +16,7 @@ import numpy as np
 import onnx_ir as ir
 
 from opfuse.core.facts import Array
-from opfuse.core.operator import DOMAIN_VERSION, OPERATORS, FusedNode, Operand, Operator
+from opfuse.core.operator import DOMAIN_VERSION, OPERATORS, FusedNode, Operator
 from opfuse.errors import OpfuseError
 from opfuse.runtime import library
 
@@ -35,7 +34,7 @@ class _OperandView(ctypes.Structure):
 
 _Callback = ctypes.CFUNCTYPE(None, c_void_p, c_char_p, POINTER(_TensorView), c_size_t)
 _lock = threading.Lock()
-_defined: set[str] = set()
+_defined: dict[str, list[object]] = {}
 
 
 def library_path() -> str:
@@ -93,26 +92,33 @@ def _answer(call: int, node: bytes, inputs: Any, count: int) -> None:
 _callback = _Callback(_answer)
 
 
-def _operand_views(slots: Sequence[Operand], types: Mapping[str, ir.DataType]) -> tuple[Any, int]:
-    views = [_OperandView(types[s.dtype] if isinstance(s.dtype, str) else s.dtype, s.optional) for s in slots]
-    return (_OperandView * len(views))(*views), len(views)
-
-
-def _define(operator: Operator) -> None:
-    for choice in itertools.product(*operator.types.values()):
-        types = dict(zip(operator.types, choice, strict=True))
-        operands = *_operand_views(operator.inputs, types), *_operand_views(operator.outputs, types)
-        _bridge().opfuse_bridge_define(operator.name.encode(), *operands, _callback)
+def _defined_name(operator: Operator) -> str:
+    """The bridge's op for this operator. A definition lasts as long as the process, so a changed one is new."""
+    count = len(operator.inputs)
+    optional = [slot.optional for slot in operator.inputs] + [True] * len(operator.outputs)
+    signatures = {
+        tuple(zip(dtypes, optional, strict=True)) for dtypes in operator.combinations(operator.types)
+    }
+    known = _defined.setdefault(operator.name, [])
+    is_new = (count, signatures) not in known
+    known += [(count, signatures)] * is_new
+    version = known.index((count, signatures))
+    name = f"{operator.name}.{version}" if version else operator.name
+    for signature in sorted(signatures) if is_new else ():
+        inputs, outputs = (
+            (_OperandView * len(part))(*(_OperandView(*each) for each in part))
+            for part in (signature[:count], signature[count:])
+        )
+        _bridge().opfuse_bridge_define(name.encode(), inputs, len(inputs), outputs, len(outputs), _callback)
+    return name
 
 
 def route_to_python(model: ir.Model, nodes: Iterable[FusedNode]) -> None:
     """Point these nodes at the bridge, which learns each one's operator and attributes from one string."""
     with _lock:
-        for name in sorted(OPERATORS.keys() - _defined):
-            _define(OPERATORS[name])
-            _defined.add(name)
+        names = {name: _defined_name(operator) for name, operator in OPERATORS.items()}
     model.opset_imports[DOMAIN] = DOMAIN_VERSION
     for fused in nodes:
-        fused.node.domain, fused.node.overload = DOMAIN, ""
+        fused.node.domain, fused.node.op_type, fused.node.overload = DOMAIN, names[fused.operator.name], ""
         fused.node.attributes.clear()
         fused.node.attributes.add(ir.AttrString("node", json.dumps([fused.operator.name, fused.attributes])))

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
+from opfuse import plugins
 from opfuse.core.facts import Array
 from opfuse.runtime.runner import RunError
 
@@ -16,7 +17,9 @@ _PROGRAM = """
 import importlib, pickle, resource, sys
 import onnxruntime
 
-path, package, threads, inputs = pickle.load(sys.stdin.buffer)
+path, package, threads, inputs, plugins = pickle.load(sys.stdin.buffer)
+for plugin in plugins:
+    importlib.import_module(package).load_plugin(plugin)
 options = onnxruntime.SessionOptions()
 options.intra_op_num_threads, options.log_severity_level = threads, 4
 session = importlib.import_module(package).InferenceSession(path, options, providers=["CPUExecutionProvider"])
@@ -43,7 +46,8 @@ def peak_bytes(
     model: os.PathLike[str], inputs: Mapping[str, Array], threads: int = 0, stock: bool = False
 ) -> int:
     """The peak resident size of a fresh process, on opfuse's session or on a `stock` one."""
-    job = os.fspath(model), "onnxruntime" if stock else "opfuse", threads, dict(inputs)
+    package, files = ("onnxruntime", []) if stock else ("opfuse", plugins.loaded_files())
+    job = os.fspath(model), package, threads, dict(inputs), files
     done = subprocess.run(
         [sys.executable, "-P", "-c", _PROGRAM], input=pickle.dumps(job), capture_output=True
     )

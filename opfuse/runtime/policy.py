@@ -89,6 +89,8 @@ def mark_if_ready(model: ir.Model) -> None:
         model.metadata_props.pop(key, None)
     nodes = fused_nodes(model.graph)
     plain = [fused.node for fused in nodes if reason_to_expand(fused)]
+    if any(fused.operator.body is None for fused in nodes):
+        return
     # In 16 bits the function has Casts, which would hide the pattern from ONNX Runtime.
     if nodes and all(
         node.op_type == SCALE.name and node.graph is model.graph and dtype_of(node.outputs[0]) == FLOAT32

@@ -8,12 +8,13 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-import opfuse.custom_ops  # noqa: F401  (registers the operators)
-from opfuse.core import bodies, io
+from opfuse import plugins
+from opfuse.core import bodies, graphs, io
 from opfuse.core.inference import infer
 from opfuse.core.io.loading import DATA_FILES
-from opfuse.core.operator import DOMAIN, fused_nodes
+from opfuse.core.operator import DOMAIN, DOMAIN_VERSION, OPERATORS, fused_nodes
 from opfuse.runtime import bridge, library, policy
+from opfuse.runtime.readiness import PLAIN_DOMAIN
 
 
 def _has_kernels(options: Any) -> bool:
@@ -24,21 +25,37 @@ def _has_kernels(options: Any) -> bool:
         return False
 
 
+def _set_aside_unknown(model: ir.Model) -> bool:
+    """Let a node whose plugin is not loaded run as its function, as in a stock session."""
+    keys = [key for key in model.functions if key[0] == DOMAIN and key[1] not in OPERATORS]
+    for node in (node for root in graphs.roots(model) for node in graphs.all_nodes(root)) if keys else ():
+        if node.op_identifier() in keys:
+            node.domain = PLAIN_DOMAIN
+    for function in map(model.functions.pop, keys):
+        function.domain = PLAIN_DOMAIN
+        model.functions[function.identifier()] = function
+        model.opset_imports[PLAIN_DOMAIN] = DOMAIN_VERSION
+    return bool(keys)
+
+
 def _prepare(model: ir.Model, backend: str, options: Any) -> bool:
     """Fit the model and the options to a back end, and say whether that changed the model."""
     if DOMAIN not in model.opset_imports:
         return False
+    plugins.load_installed()
+    changed = _set_aside_unknown(model)
     infer(model)
-    changed = policy.expand_where_faster(model) > 0
+    changed |= policy.expand_where_faster(model) > 0
     nodes = fused_nodes(model.graph)
     if backend == "native":
         options.register_custom_ops_library(library.library_path())
-        return changed
-    if backend == "python":
-        bridge.route_to_python(model, nodes)
-        options.register_custom_ops_library(bridge.library_path())
-    elif _has_kernels(options):
+        nodes = [fused for fused in nodes if not fused.operator.built_in]
+    in_python = [fused for fused in nodes if backend == "python" or fused.operator.body is None]
+    if backend == "portable" and (in_python or _has_kernels(options)):
         bodies.expand(model)  # a registered kernel would win over the function
+    elif in_python:
+        bridge.route_to_python(model, in_python)
+        options.register_custom_ops_library(bridge.library_path())
     elif all(fused.node.op_identifier() in model.functions for fused in nodes):
         return changed
     bodies.attach_functions(model)

@@ -21,7 +21,8 @@ PLAIN = "opfuse.plain_on_cpu"
 
 _DOMAIN = b"ai.opfuse"
 # No kernel is registered here, so ONNX Runtime inlines the function before it optimises.
-_PLAIN_DOMAIN = b"ai.opfuse.plain"
+PLAIN_DOMAIN = "ai.opfuse.plain"
+_PLAIN_DOMAIN = PLAIN_DOMAIN.encode()
 _VERSION_1 = b"\x10\x01"
 _DECLARED_BY_US = b"opfuse.declared"
 _NAME, _VALUE, _NODE_OUTPUT, _NODE_DOMAIN, _FUNCTION_DOMAIN = 1, 2, 2, 7, 10

@@ -23,7 +23,7 @@ class RunError(OpfuseError):
 
 
 @contextlib.contextmanager
-def _translated(action: str) -> Iterator[None]:
+def translated(action: str) -> Iterator[None]:
     try:
         yield
     except OpfuseError:
@@ -33,15 +33,19 @@ def _translated(action: str) -> Iterator[None]:
         raise RunError(f"ONNX Runtime cannot {action}: {message}") from error
 
 
+def quiet_options(threads: int) -> Any:
+    options = ort.SessionOptions()
+    options.log_severity_level = _FATAL_ONLY
+    options.intra_op_num_threads = threads
+    # An idle session's threads would otherwise spin, and slow whatever runs next.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return options
+
+
 class Runner:
     def __init__(self, model: io.ModelSource, backend: str = "native", threads: int = 0) -> None:
-        options = ort.SessionOptions()
-        options.log_severity_level = _FATAL_ONLY
-        options.intra_op_num_threads = threads
-        # An idle session's threads would otherwise spin, and slow the one that it is compared with.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
-        with _translated("load the model"):
-            self.session = InferenceSession(model, options, backend)
+        with translated("load the model"):
+            self.session = InferenceSession(model, quiet_options(threads), backend)
         self._names = [output.name for output in self.session.get_outputs()]
 
     @staticmethod
@@ -50,7 +54,7 @@ class Runner:
             return Runner(loadable, backend, threads)
 
     def __call__(self, inputs: Mapping[str, Array]) -> dict[str, Any]:
-        with _translated("run the model"):
+        with translated("run the model"):
             return dict(zip(self._names, self.session.run(None, inputs), strict=True))
 
 

@@ -7,6 +7,7 @@ from typing import NoReturn
 
 import onnx_ir as ir
 
+from opfuse import plugins
 from opfuse.core import dims, graphs, interface, io, progress
 from opfuse.core.facts import Array, facts_of
 from opfuse.core.inference import infer
@@ -14,6 +15,7 @@ from opfuse.core.inference.declarations import declared
 from opfuse.core.operator import DOMAIN, fused_nodes
 from opfuse.core.report import Verdict
 from opfuse.errors import BadInputsError, CheckFailedError, OpfuseError, counted
+from opfuse.runtime import library
 from opfuse.runtime.memory import available_bytes
 from opfuse.verification import whole_model
 from opfuse.verification.diff import Diff, site_name
@@ -125,9 +127,17 @@ def _surroundings(model: ir.Model) -> object:
     return {domain: version for domain, version in model.opset_imports.items() if domain != DOMAIN}, functions
 
 
+def _backends(model: ir.Model, with_functions: bool = False) -> list[str]:
+    operators = [fused.operator for fused in fused_nodes(model.graph)]
+    # The native back end runs a user's body, which leaves the NumPy function unchecked.
+    python = library.find("bridge") and any(each.body and not each.built_in for each in operators)
+    portable = with_functions and operators and all(each.body for each in operators)
+    return ["native", *["python"] * bool(python), *["portable"] * bool(portable)]
+
+
 def verify_rewrite(source: io.ModelSource, fused: ir.Model, inputs: Mapping[str, Array] | None) -> Verdict:
     """For `optimize`, which should not take gigabytes unless it is given inputs to run."""
-    return _Pair(source, fused).verify(inputs, 2**31 if inputs is None else float("inf"), ["native"])
+    return _Pair(source, fused).verify(inputs, 2**31 if inputs is None else float("inf"), _backends(fused))
 
 
 def verify(
@@ -137,6 +147,7 @@ def verify(
     dims: Mapping[str, int] | None = None,
 ) -> Verdict:
     """Compare two models. Raises CheckFailedError if they differ; the verdict says if they could not be compared."""
+    plugins.load_installed()
     pair = _Pair(original, io.load(fused))
     interface.fix_dimensions(pair.fused, dims or {})
     infer(pair.fused)
@@ -149,9 +160,7 @@ def verify(
                 f"the models have different {kind}: {', '.join(before)} and {', '.join(after)}"
             )
     # A stored model's function bodies may be anybody's, so they are run too.
-    verdict = pair.verify(
-        inputs, float("inf"), ["native", "portable"] if fused_nodes(pair.fused.graph) else ["native"]
-    )
+    verdict = pair.verify(inputs, float("inf"), _backends(pair.fused, with_functions=True))
     if narrowed := [f"{name}={size}" for name, size in _fixed_sizes(pair.original, pair.fused).items()]:
         verdict = dataclasses.replace(verdict, detail=f"{verdict.detail}; only for {', '.join(narrowed)}")
     return verdict

@@ -75,7 +75,7 @@ def compare_models(
     tolerance = _least_tolerance(fused)
     errors: dict[str, float] = {}
     for backend in backends:
-        where = "" if backend == "native" else " in stock ONNX Runtime"
+        where = {"python": " on the python back end", "portable": " in stock ONNX Runtime"}.get(backend, "")
         try:
             result = Runner.of(io.serialize(fused), backend)
             outputs = [result(feed) for feed, _ in samples]

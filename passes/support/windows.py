@@ -98,9 +98,8 @@ def fit_to_window(
     stored = stored_tensor(trail[-1])
     if stored is not None and (negate or fitted is None):
         array = stored.numpy().reshape(dims.as_ints(shape) or ())
-        return b.constant(
-            -array if negate else array, None, f"{trail[-1].name}/{'neg' if negate else 'window'}"
-        )
+        name = f"{trail[-1].name}/{'neg' if negate else 'window'}"
+        return b.instead_of(trail[-1], b.constant(-array if negate else array, None, name), negated=negate)
     if fitted is None:
         axes = range(rank - len(known_shape(operand)), rank)
         fitted = b.squeeze(operand, [index for index, axis in enumerate(axes) if axis not in window])

@@ -1,4 +1,5 @@
 import errno
+from unittest.mock import ANY
 
 import numpy as np
 import onnx
@@ -47,6 +48,7 @@ def test_metadata_survives():
     assert [(each.key, each.value) for each in fused.metadata_props] == [
         ("licence", "MIT"),
         ("opfuse.ready_for_cpu", "1"),
+        ("opfuse.weights", ANY),
     ]
     for field in "doc_string", "name", "input", "output":
         assert getattr(fused.graph, field) == getattr(original.graph, field)

@@ -138,6 +138,27 @@ void check_head(DType dtype, int64_t tokens, int64_t depth, int64_t classes, boo
   }
 }
 
+// The gradient's products: a tile of rows by the columns of a matrix, and the softmax of a tile.
+void check_columns(DType dtype, int64_t lanes, int64_t depth) {
+  const int64_t rows = 7, stride = lanes + 3;
+  Buffer left(DType::kFloat32, rows * depth), right(dtype, (depth - 1) * stride + lanes);
+  std::vector<float> packed(simd::packed_size(lanes, depth)), out(simd::kTileClasses * simd::kTileTokens);
+  const simd::Tile tile{out.data(), rows, std::max(lanes, simd::kMinLanes)};
+  simd::routines_for(dtype).pack_columns(right.data(), stride, lanes, depth, packed.data());
+  simd::best().float32.project(tile, packed.data(), depth, left.data(), nullptr);
+  const std::vector<float> logits = out, maxima(simd::kTileTokens, 60), factors(simd::kTileTokens, -0.5f);
+  simd::best().exponentiate(tile, maxima.data(), factors.data());
+  for (int64_t r = 0; r < rows; ++r) {
+    for (int64_t lane = 0, i = r * simd::kTileTokens; lane < lanes; ++lane, ++i) {
+      double exact = 0;
+      for (int64_t k = 0; k < depth; ++k) exact += left[r * depth + k] * right[k * stride + lane];
+      expect(std::abs(logits[i] - exact) < 1e-5 * depth, "pack_columns", dtype, lanes);
+      const double power = -0.5 * std::exp(double{logits[i] - 60});
+      expect(logits[i] > 140 || std::abs(out[i] - power) <= 1e-6 * -power + 2e-38, "exponentiate", dtype, lanes);
+    }
+  }
+}
+
 }  // namespace
 
 int main() {
@@ -155,6 +176,7 @@ int main() {
     for (int64_t tokens : {1, 2, 3, 4, 5, 9, 17, 33}) {
       for (int64_t depth : {0, 1, 21, 512, 1031}) check_head(dtype, tokens, depth, 13, tokens % 2);
     }
+    for (int64_t lanes : {1, 4, 8, 19, 33, 64}) check_columns(dtype, lanes, 21);
     check_head(dtype, simd::kTileTokens, 5, simd::kTileClasses, true);
   }
   std::printf("%s\n", simd::best().name);

@@ -53,9 +53,12 @@ class Head {
   }
 
   // The tile that starts at these, each a multiple of the tile's size.
+  simd::Tile tile_at(int64_t first_token, int64_t first_class, float* logits) const {
+    return {logits, std::min(simd::kTileClasses, classes - first_class), std::min(simd::kTileTokens, tokens - first_token)};
+  }
+
   simd::Tile project(int64_t first_token, int64_t first_class, float* logits) const {
-    const simd::Tile tile{logits, std::min(simd::kTileClasses, classes - first_class),
-                          std::min(simd::kTileTokens, tokens - first_token)};
+    const simd::Tile tile = tile_at(first_token, first_class, logits);
     routines.project(tile, packed_.get() + first_token * depth, depth, weight_.at(first_class * depth),
                      bias_.present ? bias_.at(first_class) : nullptr);
     return tile;

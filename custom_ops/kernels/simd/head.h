@@ -14,8 +14,7 @@ constexpr int kPanel = 2 * kLanes;
 // How much of the hidden size is taken at once. The padding keeps rows out of each other's cache sets.
 constexpr int64_t kDepth = 768;
 constexpr int64_t kRowStride = kDepth + 16;
-// So few tokens would leave most lanes idle, so they get dot products.
-constexpr int64_t kFewTokens = 4;
+constexpr int64_t kFewTokens = kMinLanes - 1;
 constexpr int64_t kLine = 64;
 
 static_assert(kTileClasses % kRows == 0 && kTileTokens % kPanel == 0 && packed_size(1, 1) % kPanel == 0);
@@ -37,6 +36,19 @@ void pack(const void* data, int64_t tokens, int64_t depth, float* packed) {
         if (first + lane < tokens) widen_row(input + (first + lane) * depth + begin, row, count);
         for (int64_t k = 0; k < count; ++k) packed[(begin + k) * kPanel + lane] = row[k];
       }
+    }
+  }
+}
+
+template <class T>
+void pack_columns(const void* data, int64_t stride, int64_t lanes, int64_t depth, float* packed) {
+  const int64_t padded = (lanes + kPanel - 1) / kPanel * kPanel;
+  for (int64_t k = 0; k < depth; ++k) {
+    const T* row = static_cast<const T*>(data) + k * stride;
+    for (int64_t lane = 0; lane < padded; lane += kLanes) {
+      const int64_t left = lanes - lane;
+      store(packed + lane / kPanel * kPanel * depth + k * kPanel + lane % kPanel,
+            left >= kLanes ? load(row + lane) : left > 0 ? load_first(row + lane, left) : Vec{});
     }
   }
 }
@@ -187,6 +199,16 @@ void fold(const Tile& tile, float* maxima, float* sums) {
     }
     store(maxima + token, highest);
     store(sums + token, fma(load(sums + token), exp(before - shift), total.sum));
+  }
+}
+
+void exponentiate(const Tile& tile, const float* maxima, const float* factors) {
+  for (int64_t c = 0; c < tile.classes; ++c) {
+    for (int64_t token = 0; token < tile.tokens; token += kLanes) {
+      float* logits = tile.logits + c * kTileTokens + token;
+      const Vec result = exp(load(logits) - load(maxima + token)) * load(factors + token);
+      store(logits, bit_cast<Vec>(bit_cast<Bits>(result) & 0x7fffffff) < __FLT_MIN__ ? Vec{} : result);
+    }
   }
 }
 

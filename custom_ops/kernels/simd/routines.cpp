@@ -19,10 +19,11 @@ void round_to(const float* source, void* target, int64_t count) {
 }
 
 template <class T>
-constexpr TypedRoutines kTyped = {widen<T>, round_to<T>, scale<T>, max_sum<T>, softmax<T>, pack<T>, project<T>};
+constexpr TypedRoutines kTyped = {widen<T>, round_to<T>, scale<T>, max_sum<T>, softmax<T>, pack<T>,
+                                  pack_columns<T>, project<T>};
 
 }  // namespace
 
-extern const Routines OPFUSE_TABLE = {kName, fold, kTyped<float>, kTyped<Half>, kTyped<BFloat>};
+extern const Routines OPFUSE_TABLE = {kName, fold, exponentiate, kTyped<float>, kTyped<Half>, kTyped<BFloat>};
 
 }  // namespace opfuse::simd

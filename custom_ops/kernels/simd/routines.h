@@ -29,6 +29,8 @@ struct MaxSum {
 // An LM head is computed in tiles of logits[class][token], which stay in the L2 cache.
 constexpr int64_t kTileTokens = 64;
 constexpr int64_t kTileClasses = 384;
+// Fewer tokens would leave most lanes idle, so they get dot products.
+constexpr int64_t kMinLanes = 5;
 
 struct Tile {
   float* logits;  // kTileClasses rows of kTileTokens, aligned to a cache line
@@ -43,6 +45,9 @@ struct TypedRoutines {
   void (*softmax)(const void* logits, float* out, int64_t count, MaxSum row, bool bypass_cache);
   // Lays out one tile's tokens for `project`, in at most packed_size(tokens, depth) floats.
   void (*pack)(const void* input, int64_t tokens, int64_t depth, float* packed);
+  // The same for a matrix that is stored transposed: `depth` rows, `stride` apart, of `lanes` values each.
+  // Its tile must have kMinLanes tokens or more, of which those beyond `lanes` are zero.
+  void (*pack_columns)(const void* matrix, int64_t stride, int64_t lanes, int64_t depth, float* packed);
   // logits = weight * input + bias. `weight` and `bias`, which may be null, start at the tile's first class.
   void (*project)(const Tile& tile, const float* packed, int64_t depth, const void* weight, const void* bias);
 };
@@ -53,6 +58,8 @@ struct Routines {
   const char* name;
   // Adds a tile to its tokens' running maxima and sums, both kTileTokens long. The maxima skip NaN.
   void (*fold)(const Tile& tile, float* max, float* sum);
+  // logits = exp(logits - max) * factor, with kTileTokens of each. Subnormal results, which are slow, become 0.
+  void (*exponentiate)(const Tile& tile, const float* max, const float* factor);
   TypedRoutines float32, float16, bfloat16;
 };
 

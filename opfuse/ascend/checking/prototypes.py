@@ -5,14 +5,14 @@ from typing import Any
 
 import onnx_ir as ir
 
-import opfuse.custom_ops  # noqa: F401  (registers the operators)
+from opfuse import plugins
 from opfuse.ascend.checking.findings import Place
 from opfuse.ascend.checking.grammar import is_absent
 from opfuse.ascend.chips import CHIPS, Chip
 from opfuse.ascend.manifest import caveat
 from opfuse.core import dims
 from opfuse.core.facts import Facts
-from opfuse.core.operator import OPERATORS, IllegalOperandsError, Operator
+from opfuse.core.operator import OPERATORS, Attribute, IllegalOperandsError, Operator
 from opfuse.errors import did_you_mean
 
 
@@ -28,18 +28,25 @@ def _facts(tensor: dict[str, Any]) -> Facts | None:
     return Facts(dtype, None if -2 in shape else shape)
 
 
+def _converted(attribute: Attribute, value: Any) -> Any:
+    """JSON may write an integer as 1.0."""
+    if attribute.kind == "list_int":
+        return tuple(map(int, value))
+    return value if attribute.kind == "list_float" else type(attribute.default)(value)
+
+
 def _attributes(operator: Operator, entry: dict[str, Any], place: Place) -> dict[str, Any] | None:
-    kinds = {attribute.name: type(attribute.default) for attribute in operator.attributes}
+    kinds = {attribute.name: attribute for attribute in operator.attributes}
     given = entry.get("attr", ())
     values = {}
     for index, attribute in enumerate(given):
         name, here = attribute["name"], place / "attr" / index
         if name not in kinds:
             (here / "name").error(f"{operator.name} has no attribute '{name}'{did_you_mean(name, kinds)}")
-        elif attribute["type"] != kinds[name].__name__:
-            (here / "type").error(f"{name} must be of type {kinds[name].__name__}")
+        elif attribute["type"] != kinds[name].kind:
+            (here / "type").error(f"{name} must be of type {kinds[name].kind}")
         else:
-            values[name] = kinds[name](attribute["value"])
+            values[name] = _converted(kinds[name], attribute["value"])
     if len(values) < len(given):
         return None
     if missing := [
@@ -54,11 +61,10 @@ def _attributes(operator: Operator, entry: dict[str, Any], place: Place) -> dict
 def _check_outputs(
     operator: Operator, given: list[dict[str, Any]], expected: list[Facts], place: Place
 ) -> None:
-    if len(given) != len(operator.outputs):
-        code = "E13014" if operator.has_graph_prototype and len(given) < len(operator.outputs) else ""
-        place.error(
-            f"{operator.name} has {len(operator.outputs)} outputs; an unused one has the shape [0]", code
-        )
+    count = sum(not slot.cpu_only for slot in operator.outputs)
+    if len(given) != count:
+        code = "E13014" if operator.has_graph_prototype and len(given) < count else ""
+        place.error(f"{operator.name} has {count} outputs; an unused one has the shape [0]", code)
         return
     for index, (tensor, want) in enumerate(zip(given, expected, strict=False)):
         got = _facts(tensor)
@@ -75,6 +81,7 @@ def _check_outputs(
 
 
 def check_prototype(entry: dict[str, Any], chip: Chip | None, place: Place) -> None:
+    plugins.load_installed()
     operator = OPERATORS.get(entry["op"])
     if operator is None:
         if near := difflib.get_close_matches(entry["op"].capitalize(), OPERATORS, 1, 0.85):

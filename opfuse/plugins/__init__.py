@@ -1,0 +1,56 @@
+"""All that a file with your own operators and rules imports, and the ways to load one."""
+
+from onnx_ir import DataType
+
+from opfuse.core.builder import Builder
+from opfuse.core.facts import (
+    BFLOAT16,
+    BOOL,
+    FLOAT16,
+    FLOAT32,
+    FLOAT_TYPES,
+    INT32,
+    INT64,
+    Facts,
+    dtype_of,
+    facts_of,
+    shape_of,
+)
+from opfuse.core.operator import Attribute, Family, Operand, Operator, require
+from opfuse.core.patterns import Match, Var, op, through
+from opfuse.core.rules import Declined, other_reader, rule
+from opfuse.core.views import scalar
+from opfuse.plugins.loading import load_installed, load_plugin, loaded_files, register
+
+__all__ = [
+    "BFLOAT16",
+    "BOOL",
+    "FLOAT16",
+    "FLOAT32",
+    "FLOAT_TYPES",
+    "INT32",
+    "INT64",
+    "Attribute",
+    "Builder",
+    "DataType",
+    "Declined",
+    "Facts",
+    "Family",
+    "Match",
+    "Operand",
+    "Operator",
+    "Var",
+    "dtype_of",
+    "facts_of",
+    "load_installed",
+    "load_plugin",
+    "loaded_files",
+    "op",
+    "other_reader",
+    "register",
+    "require",
+    "rule",
+    "scalar",
+    "shape_of",
+    "through",
+]

@@ -1,0 +1,80 @@
+"""What is wrong with a user's record or rule, said when it is registered and not when it is first used."""
+
+import re
+
+import onnx_ir as ir
+
+from opfuse.core.operator import Attribute, Family, IllegalOperandsError, Operand, Operator, require
+from opfuse.core.rules import Rule
+from opfuse.errors import OpfuseError
+
+FUSION_TYPES = ("ELEMWISE", "COMMREDUCE", "SEGMENT", "CONVOLUTION", "DYNAMIC", "OPAQUE")
+# These names end up in file names, C++ and Python.
+_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]*")
+_DTYPES = {
+    ir.DataType[name]
+    for name in "FLOAT FLOAT16 BFLOAT16 DOUBLE BOOL INT8 INT16 INT32 INT64 UINT8 UINT16 UINT32 UINT64".split()  # noqa: SIM905
+}
+
+
+def _check_signature(operator: Operator) -> None:
+    for field, kind in ("inputs", Operand), ("outputs", Operand), ("attributes", Attribute):
+        items = getattr(operator, field)
+        require(
+            isinstance(items, tuple | list) and all(isinstance(each, kind) for each in items),
+            f"{field} must be a tuple of {kind.__name__}",
+        )
+    require(operator.inputs and operator.outputs, "it needs an input and an output")
+    names = [each.name for each in (*operator.operands, *operator.attributes)]  # type: ignore[attr-defined]
+    for name in operator.name, *names:
+        require(isinstance(name, str) and _NAME.fullmatch(name), f"{name!r} must be letters, digits and _")
+    require(len(set(names)) == len(names), "its operands and attributes must have different names")
+    operator.complete({each.name: each.default for each in operator.attributes})
+
+
+def _check_types(operator: Operator) -> None:
+    bound = {slot.dtype for slot in operator.inputs}
+    for variable, dtypes in operator.types.items():
+        require(
+            isinstance(dtypes, tuple | list) and dtypes and _DTYPES.issuperset(dtypes),
+            f"types['{variable}'] must be a tuple of real or bool DataTypes",
+        )
+    for slot in operator.operands:
+        require(
+            slot.dtype in _DTYPES or slot.dtype in bound.intersection(operator.types),
+            f"the dtype of {slot.name} must be a DataType, or a key of `types` that an input has",
+        )
+    require(set(operator.chips) <= set(Family), "the keys of chips must be members of Family")
+    for layout in operator.formats:
+        names = [layout] * len(operator.operands) if isinstance(layout, str) else layout
+        require(
+            len(names) == len(operator.operands) and all(map(_NAME.fullmatch, names)),
+            f"each of formats must be one format's name or one per operand, not {layout!r}",
+        )
+    require(
+        operator.formats and not isinstance(operator.formats, str), "formats must be a tuple, like ('ND',)"
+    )
+
+
+def validate_operator(operator: Operator) -> None:
+    try:
+        _check_signature(operator)
+        _check_types(operator)
+        require(operator.compute is not Operator.compute, "it needs a NumPy function, as `compute`")
+        for part in "compute", "infer", "body", "bprop":
+            function = getattr(operator, part)
+            require(
+                callable(function) or (function is None and part in ("body", "bprop")),
+                f"{part} is no function",
+            )
+        require(operator.fusion_type in FUSION_TYPES, f"fusion_type must be one of {', '.join(FUSION_TYPES)}")
+        require(not operator.built_in, "only opfuse's own operators are built_in")
+    except IllegalOperandsError as error:
+        raise OpfuseError(f"the operator {operator.name}: {error}") from None
+
+
+def validate_rule(rule: Rule) -> None:
+    if not re.fullmatch(r"[\w.-]+", rule.name) or rule.name == "default":
+        raise OpfuseError(f"a pass cannot be named {rule.name!r}; use letters, digits, - and _")
+    if not getattr(rule.pattern, "root_types", None):
+        raise OpfuseError(f"the pass {rule.name}: its pattern must end in an operator, as op.Mul(x, x) does")

@@ -1,0 +1,186 @@
+"""Tests for any operator, opfuse's own or a user's."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from opfuse import plugins
+from opfuse.autodiff import add_gradients
+from opfuse.core import bodies, io
+from opfuse.core.builder import Builder
+from opfuse.core.editing import Editor
+from opfuse.core.examples import example
+from opfuse.core.facts import FLOAT32, Array, Facts, dtype_name, set_facts
+from opfuse.core.inference.declarations import declare
+from opfuse.core.names import Names
+from opfuse.core.operator import DOMAIN, DOMAIN_VERSION, OPERATORS, Operator
+from opfuse.errors import CheckFailedError, OpfuseError, did_you_mean
+from opfuse.runtime import library
+from opfuse.runtime.runner import Runner
+from opfuse.verification.comparison import compare, loosest_tolerance
+
+__all__ = ["check_op"]
+
+_OPSET = 20
+_SHAPE = (3, 5)
+_ELEMENTS_TRIED = 48
+_Inputs = Sequence[Array | None]
+
+
+def _is_float(array: Array | None) -> bool:
+    dtype = None if array is None else Facts.of_array(array).dtype
+    return dtype is not None and dtype.is_floating_point()
+
+
+def _model(
+    operator: Operator, inputs: _Inputs, attributes: Mapping[str, Any], weights: _Inputs = ()
+) -> ir.Model:
+    """One node. With weights, the only output is the weighted sum of its results, named `0`."""
+    values = [
+        None if array is None else ir.Value(name=slot.name)
+        for slot, array in zip(operator.inputs, inputs, strict=True)
+    ]
+    for value, array in zip(values, inputs, strict=True):
+        if value is not None and array is not None:
+            set_facts(value, Facts.of_array(array))
+            declare(value)
+    b = Builder(max(_OPSET, operator.min_opset))
+    outputs = list(b.fused(operator, *values, **attributes))
+    if weights:
+        pairs = [
+            (b.cast(y, FLOAT32), b.constant(w, FLOAT32))
+            for y, w in zip(outputs, weights, strict=True)
+            if w is not None
+        ]
+        outputs = [b.Sum(*(b.ReduceSum(b.Mul(*pair), keepdims=0) for pair in pairs))]
+    imports = {"": b.opset, DOMAIN: DOMAIN_VERSION}
+    graph = ir.Graph(list(filter(None, values)), [], nodes=[], opset_imports=imports, name=operator.name)
+    model = ir.Model(graph, ir_version=10)
+    for index, output in enumerate(outputs):
+        output.name = str(index)
+        declare(output)
+    Editor(graph, Names(model)).append(b, outputs, operator.name)
+    graph.outputs.extend(outputs)
+    return model
+
+
+def _run(model: ir.Model, backend: str, operator: Operator, inputs: _Inputs) -> list[Array]:
+    bodies.attach_functions(model)
+    feed = {
+        slot.name: array for slot, array in zip(operator.inputs, inputs, strict=True) if array is not None
+    }
+    return list(Runner.of(io.serialize(model), backend)(feed).values())
+
+
+def _check_results(operator: Operator, inputs: _Inputs, attributes: Mapping[str, Any]) -> None:
+    expected = operator(*inputs, **attributes)
+    tolerance = loosest_tolerance(Facts.of_array(each).dtype for each in inputs if each is not None)
+    for backend, what, applies in (
+        ("portable", "body", operator.body),
+        ("python", "custom op", library.find("bridge")),
+        ("native", "kernel", operator.built_in and library.find("kernels")),
+    ):
+        actual = _run(_model(operator, inputs, attributes), backend, operator, inputs) if applies else []
+        for slot, want, got in zip(operator.outputs, expected, actual, strict=False):
+            if fault := compare(want, got, tolerance).fault:
+                raise CheckFailedError(
+                    f"{operator.name}: against its NumPy function, its {what}'s {slot.name} {fault}"
+                )
+
+
+def _check_gradient(operator: Operator, inputs: _Inputs, attributes: Mapping[str, Any]) -> None:
+    random = np.random.default_rng(0)
+    outputs = operator(*inputs, **attributes)
+    weights = [
+        random.standard_normal(each.shape, np.float32) if _is_float(each) else None for each in outputs
+    ]
+    floats = {index: array for index, array in enumerate(inputs) if array is not None and _is_float(array)}
+    if not floats or all(each is None for each in weights):
+        return
+    model = _model(operator, inputs, attributes, weights)
+    if operator.bprop is None:  # a body need not read every input
+        bodies.expand(model)
+        read = {value.name for value in model.graph.inputs if value.uses()}
+        floats = {index: array for index, array in floats.items() if operator.inputs[index].name in read}
+    add_gradients(model, "0", [operator.inputs[index].name for index in floats])
+    _, *gradients = _run(model, "native" if library.find("kernels") else "portable", operator, inputs)
+    # Differences need more than 16 bits.
+    wide = [x.astype(np.float32) if x is not None and _is_float(x) and x.itemsize < 4 else x for x in inputs]
+    tolerance = 0.01 + loosest_tolerance(Facts.of_array(each).dtype for each in floats.values())
+
+    def objective(index: int, place: int, step: float) -> float:
+        moved = np.array(wide[index])
+        moved.reshape(-1)[place] += step
+        results = operator.call(
+            "compute", *wide[:index], moved, *wide[index + 1 :], **operator.complete(attributes)
+        )
+        return sum(
+            float(np.sum(y.astype(np.float64) * w))
+            for y, w in zip(results, weights, strict=True)
+            if w is not None
+        )
+
+    for (index, array), gradient in zip(floats.items(), gradients, strict=True):
+        name, claims = operator.inputs[index].name, gradient.astype(np.float64).ravel()
+        typical = max(float(np.abs(claims[np.isfinite(claims)]).max(initial=0)) / 4, 0.05)
+        compared = 0
+        for place in random.permutation(array.size)[:_ELEMENTS_TRIED]:
+            step = 2.0**-8 * max(1.0, abs(float(array.flat[place])))
+            with np.errstate(all="ignore"):
+                low, middle, high = (objective(index, place, each) for each in (-step, 0.0, step))
+            slope, bend = (high - low) / (2 * step), abs(high - 2 * middle + low) / step
+            # At a kink the slope is anything between those on its two sides.
+            if (
+                np.isfinite(slope + bend)
+                and not abs(claims[place] - slope) <= tolerance * (abs(slope) + typical) + bend
+            ):
+                where = list(map(int, np.unravel_index(place, array.shape)))
+                raise CheckFailedError(
+                    f"{operator.name}: its gradient for {name}{where} is {claims[place]:.4g}, "
+                    f"but finite differences give {slope:.4g}"
+                )
+            compared += np.isfinite(slope + bend)
+        if array.size and not compared:
+            raise CheckFailedError(
+                f"{operator.name}: its results are not finite near these inputs; pass others"
+            )
+
+
+def _generated(
+    operator: Operator, attributes: Mapping[str, Any]
+) -> Iterator[tuple[_Inputs, Mapping[str, Any]]]:
+    for dtypes in operator.combinations(operator.types):
+        like = [(dtype, _SHAPE) for dtype in dtypes[: len(operator.inputs)]]
+        try:
+            operator.check([Facts(dtype, shape) for dtype, shape in like], attributes)
+        except OpfuseError as error:
+            raise OpfuseError(
+                f"pass {operator.name} some inputs, since generated ones do not suit it: {error}"
+            ) from error
+        yield example(operator, like, operator.complete(attributes))
+
+
+def check_op(operator: Operator | str, /, *inputs: Array | None, **attributes: Any) -> None:
+    """Raise CheckFailedError unless the body, the NumPy function and the kernel agree, as far as each exists,
+    and the gradient agrees with finite differences.
+
+    Without inputs, every dtype combination is tried on random ones of shape [3, 5]. The operator gets registered.
+    """
+    plugins.load_installed()
+    if isinstance(operator, str):
+        if operator not in OPERATORS:
+            raise OpfuseError(f"there is no operator '{operator}'{did_you_mean(operator, OPERATORS)}")
+        operator = OPERATORS[operator]
+    plugins.register(operator)
+    given = [None if each is None else np.asarray(each) for each in operator.padded(inputs)]
+    for arrays, settings in [(given, attributes)] if inputs else _generated(operator, attributes):
+        try:
+            _check_results(operator, arrays, settings)
+            if operator.bprop or operator.body:
+                _check_gradient(operator, arrays, settings)
+        except OpfuseError as error:
+            dtypes = ", ".join(dtype_name(Facts.of_array(each).dtype) for each in arrays if each is not None)
+            message = str(error) if str(error).startswith(operator.name) else f"{operator.name}: {error}"
+            raise type(error)(f"{message} (on {dtypes})") from error
