@@ -74,6 +74,19 @@ def test_values_and_gradients(dtype, tolerance):
         assert_matches(getattr(opfuse.torch, name), arguments, reference, tolerance)
 
 
+def test_one_pass_over_several_blocks_and_a_second_backward():
+    x, w, bias = randn(401, 70), (randn(2400, 70).detach() / 8).requires_grad_(), randn(2400)
+    target = torch.arange(401) * 6 - 1
+    arguments = x, w, target, bias, -1
+    assert_matches(opfuse.torch.linear_cross_entropy, arguments, reference_head)
+    assert_matches(torch.ops.opfuse.linear_cross_entropy, arguments, reference_head)
+    loss = opfuse.torch.linear_cross_entropy(*arguments)
+    first, second = (torch.autograd.grad(loss * factor, w, retain_graph=True)[0] for factor in (1, 2))
+    torch.testing.assert_close(second, 2 * first)
+    nothing = opfuse.torch.linear_cross_entropy(x, w, torch.full((401,), -100))
+    assert not torch.autograd.grad(nothing, w)[0].any()
+
+
 def test_without_the_kernel_library(monkeypatch):
     monkeypatch.setattr(library, "find", lambda _: None)
     for name, arguments, reference in cases():

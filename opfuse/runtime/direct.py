@@ -9,24 +9,23 @@ import onnx
 import onnxruntime as ort
 
 from opfuse.core.facts import Array, Facts
-from opfuse.core.operator import DOMAIN, DOMAIN_VERSION, OPERATORS, Operator
+from opfuse.core.operator import DOMAIN, DOMAIN_VERSION, Operand, Operator
 from opfuse.runtime import library
 from opfuse.runtime.runner import quiet_options, translated
 
-_Dtypes = tuple[int | None, ...]
+# Each operand's name and dtype, or None where it is absent.
+_Side = tuple[tuple[str, int] | None, ...]
 
 
 @functools.lru_cache(maxsize=64)
 def _session(
-    name: str, dtypes: _Dtypes, attributes: tuple[tuple[str, Any], ...], threads: int, pid: int
+    name: str, operands: tuple[_Side, _Side], attributes: tuple[tuple[str, Any], ...], threads: int, pid: int
 ) -> Any:
     """For any shapes. A forked child has none of its parent's threads, so `pid` gives it its own session."""
-    operator = OPERATORS[name]
-    infos = [
-        onnx.helper.make_tensor_value_info(slot.name, dtype, None) if dtype else onnx.ValueInfoProto()
-        for slot, dtype in zip(operator.operands, dtypes, strict=False)
+    sides = [
+        [onnx.helper.make_tensor_value_info(*each, None) if each else onnx.ValueInfoProto() for each in side]
+        for side in operands
     ]
-    sides = infos[: len(operator.inputs)], infos[len(operator.inputs) :]
     inputs, outputs = ([info.name for info in side] for side in sides)
     node = onnx.helper.make_node(name, inputs, outputs, domain=DOMAIN, **dict(attributes))
     inputs_given, outputs_given = ([info for info in side if info.name] for side in sides)
@@ -36,6 +35,13 @@ def _session(
     options.register_custom_ops_library(library.library_path())
     model = onnx.helper.make_model(graph, opset_imports=imports, ir_version=10)
     return ort.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+
+
+def _side(slots: Sequence[Operand], arrays: Sequence[Array | None]) -> _Side:
+    return tuple(
+        None if array is None else (slot.name, int(Facts.of_array(array).dtype or 0))
+        for slot, array in zip(slots, arrays, strict=False)
+    )
 
 
 def run_into(
@@ -51,13 +57,14 @@ def run_into(
             if output is not None:
                 output[...] = result
         return
-    arrays = [*operator.padded(inputs), *outputs]
-    dtypes = tuple(None if each is None else int(Facts.of_array(each).dtype or 0) for each in arrays)
-    session = _session(operator.name, dtypes, tuple(attributes.items()), threads, os.getpid())
+    operands = _side(operator.inputs, inputs), _side(operator.outputs, outputs)
+    session = _session(operator.name, operands, tuple(attributes.items()), threads, os.getpid())
     binding = session.io_binding()
-    for index, (slot, array, dtype) in enumerate(zip(operator.operands, arrays, dtypes, strict=False)):
-        if array is not None:
-            bind = binding.bind_input if index < len(operator.inputs) else binding.bind_output
-            bind(slot.name, "cpu", 0, dtype, array.shape, array.ctypes.data)
+    for bind, side, arrays in zip(
+        (binding.bind_input, binding.bind_output), operands, (inputs, outputs), strict=True
+    ):
+        for operand, array in zip(side, arrays, strict=True):
+            if operand is not None and array is not None:
+                bind(operand[0], "cpu", 0, operand[1], array.shape, array.ctypes.data)
     with translated(f"run {operator.name}"):
         session.run_with_iobinding(binding)

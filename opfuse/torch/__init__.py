@@ -10,7 +10,7 @@ try:
 except ImportError as error:
     raise ImportError("opfuse.torch needs PyTorch: install opfuse with its `torch` extra") from error
 
-from opfuse.torch import composites
+from opfuse.torch import composites, one_pass
 
 __all__ = ["cross_entropy", "linear_cross_entropy", "scale"]
 
@@ -42,5 +42,10 @@ def linear_cross_entropy(
     ignore_index: int = -100,
     reduction: str = "mean",
 ) -> torch.Tensor:
-    """`cross_entropy(F.linear(input, weight, bias), target)`, without holding the logits in either pass."""
+    """`cross_entropy(F.linear(input, weight, bias), target)`, without ever holding all the logits."""
+    if one_pass.applies(input, weight, bias, reduction):
+        matrix, labels, kept = composites.as_rows(input, target, ignore_index, reduction)
+        return composites.reduced(
+            one_pass.SummedLoss.apply(kept, matrix, weight, labels, bias), kept, reduction
+        )
     return composites.entry("linear_cross_entropy")(input, weight, target, bias, ignore_index, reduction)

@@ -31,14 +31,8 @@ def scale(
     return primitives.scale(x, scale, bias, axis, num_axes, scale_from_blob)
 
 
-def labelled(
-    losses_for: Callable[[Tensor, Tensor], Tensor],
-    rows: Tensor,
-    target: Tensor,
-    ignore_index: int,
-    reduction: str,
-) -> Tensor:
-    """PyTorch's label conventions around a function from a matrix and a vector of labels to each row's loss."""
+def as_rows(rows: Tensor, target: Tensor, ignore_index: int, reduction: str) -> tuple[Tensor, Tensor, Tensor]:
+    """A matrix, its labels with 0 for the ignored ones, and which rows are kept."""
     if reduction not in ("mean", "sum", "none"):
         raise OpfuseError(f"the reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
     if target.dtype not in (torch.int64, torch.int32):
@@ -50,11 +44,24 @@ def labelled(
         )
     labels = target.reshape(-1)
     ignored = labels == ignore_index
-    matrix = rows.flatten(0, -2) if rows.dim() > 1 else rows[None]
-    losses = losses_for(matrix, labels.masked_fill(ignored, 0)).masked_fill(ignored, 0)
-    if reduction == "none":
-        return losses.reshape(target.shape)
-    return losses.sum() / (~ignored).float().sum() if reduction == "mean" else losses.sum()
+    return rows.flatten(0, -2) if rows.dim() > 1 else rows[None], labels.masked_fill(ignored, 0), ~ignored
+
+
+def reduced(total: Tensor, kept: Tensor, reduction: str) -> Tensor:
+    return total / kept.float().sum() if reduction == "mean" else total
+
+
+def labelled(
+    losses_for: Callable[[Tensor, Tensor], Tensor],
+    rows: Tensor,
+    target: Tensor,
+    ignore_index: int,
+    reduction: str,
+) -> Tensor:
+    """PyTorch's label conventions around a function from a matrix and a vector of labels to each row's loss."""
+    matrix, labels, kept = as_rows(rows, target, ignore_index, reduction)
+    losses = torch.where(kept, losses_for(matrix, labels), 0.0)
+    return losses.reshape(target.shape) if reduction == "none" else reduced(losses.sum(), kept, reduction)
 
 
 def _exported_loss(statistics: Sequence[Tensor]) -> Tensor:
