@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 LARGE_MODEL := build/exports/distilgpt2-torchscript.onnx
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find custom_ops/kernels -type f)
 
-.PHONY: demo test test-install test-sanitized test-oldest lint bench bench-models bench-optimizers clean
+.PHONY: demo test test-install test-sanitized test-oldest lint bench bench-training bench-models bench-optimizers clean
 
 demo: $(VENV)/.core
 	$(BIN)/opfuse demo -o opfuse-demo
@@ -23,7 +23,8 @@ test-sanitized: $(VENV)/.test
 test-oldest: $(VENV)/.test
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps --upgrade --target build/oldest "onnxruntime==1.20.*"
 	PYTHONPATH=build/oldest $(BIN)/python -c "import onnxruntime; assert onnxruntime.__version__.startswith('1.20.')"
-	PYTHONPATH=build/oldest $(BIN)/python -m pytest -q tests/custom_ops tests/runtime tests/passes/test_lm_head.py
+	PYTHONPATH=build/oldest $(BIN)/python -m pytest -q tests/custom_ops tests/runtime tests/passes/test_lm_head.py \
+		tests/autodiff/test_grad.py tests/test_plugins.py tests/test_torch.py
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
@@ -33,6 +34,9 @@ lint: $(VENV)/.lint
 
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/single_sites.py --chart docs/performance.svg
+
+bench-training: $(VENV)/.bench
+	$(BIN)/python benchmarks/training.py
 
 bench-models: $(VENV)/.export
 	$(BIN)/python benchmarks/real_models.py

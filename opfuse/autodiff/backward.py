@@ -203,7 +203,7 @@ def add_gradients(model: ir.Model, of: str, wrt: str | Sequence[str], trainable:
     for value in sources.values() if trainable else ():
         _make_replaceable(graph, value)
     model.ir_version = max(model.ir_version, 4)
-    return backward.notes
+    return originals.notes + backward.notes
 
 
 def _make_replaceable(graph: ir.Graph, weight: ir.Value) -> None:

@@ -26,6 +26,7 @@ class Originals:
         self._builder = Builder(model.opset_imports.get("", 1))
         # Each value that is computed from an original weight again, and the stored one that it replaces.
         self._replaced: list[tuple[ir.Value, ir.Value]] = []
+        self.notes: list[str] = []
 
     @property
     def names(self) -> list[str]:
@@ -64,6 +65,11 @@ class Originals:
         ]
         if stand_in is None or stored is None or not uses or stored.size != math.prod(origin.shape):
             raise OpfuseError(f"the model was changed where it read '{wanted}'; {_USE_THE_ORIGINAL}")
+        if origin.reader:
+            self.notes.append(
+                f"'{origin.name}' and '{origin.now}' are two weights with the same numbers, and each has its own "
+                "gradient. If they were tied before the export, ask for both and add them."
+            )
         b = self._builder
         if origin.name not in self._values:
             self._values[origin.name] = b.stored(_undone(stored, origin), origin.name)
