@@ -1,6 +1,8 @@
 """Tests for any operator, opfuse's own or a user's."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import functools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +17,7 @@ from opfuse.core.examples import example
 from opfuse.core.facts import FLOAT32, Array, Facts, dtype_name, set_facts
 from opfuse.core.inference.declarations import declare
 from opfuse.core.names import Names
-from opfuse.core.operator import DOMAIN, DOMAIN_VERSION, OPERATORS, Operator
+from opfuse.core.operator import DOMAIN, DOMAIN_VERSION, OPERATORS, IllegalOperandsError, Operator
 from opfuse.errors import CheckFailedError, OpfuseError, did_you_mean
 from opfuse.runtime import library
 from opfuse.runtime.runner import Runner
@@ -74,6 +76,48 @@ def _run(model: ir.Model, backend: str, operator: Operator, inputs: _Inputs) -> 
     return list(Runner.of(io.serialize(model), backend)(feed).values())
 
 
+def _magnified(want: Array, got: Array) -> tuple[Array, Array]:
+    """Both times a power of two, so that small results cannot pass for equal."""
+    if not _is_float(want) or got.dtype != want.dtype:
+        return want, got
+    want, got = np.atleast_1d(want), np.atleast_1d(got)
+    wide = want.astype(np.float64)
+    floor = 2.0**-14 if want.dtype == np.float16 else 2.0**-100  # below this, the spacing stays the same
+    power = max(0, -math.frexp(max(floor, np.abs(wide[np.isfinite(wide)]).max(initial=0)))[1])
+    with np.errstate(over="ignore"):
+        return np.ldexp(wide, power).astype(want.dtype), np.ldexp(got.astype(np.float64), power).astype(
+            got.dtype
+        )
+
+
+def _slope(objective: Callable[[float], Array], unit: float) -> tuple[float, float]:
+    """The slope at 0 of a sum of terms, and how far off it may be, from the step that suits it best."""
+    middle, estimates = objective(0.0), []
+
+    def differences(step: float) -> tuple[float, float, float]:
+        low, high = objective(-step), objective(step)
+        moved = (low != middle) | (high != middle)
+        rounding = (
+            2.0**-23 * np.abs(middle[moved]).sum()
+            if moved.any()
+            else 2.0**-24 * np.abs(middle).max(initial=0)
+        )
+        return (
+            (high - low).sum() / (2 * step),
+            abs((high - middle + (low - middle)).sum()) / step,
+            rounding / step,
+        )
+
+    for step in unit * 2.0 ** np.array([-2, -5, -8, -11]):
+        (coarse, coarse_bend, _), (slope, bend, rounding) = differences(step), differences(step / 2)
+        # A kink bends as much at any step, and its slope is anything between those on its two sides.
+        kink = bend if bend > 0.75 * coarse_bend else 0
+        estimates.append((slope, 2 * abs(slope - coarse) + rounding + kink))
+    return min(
+        (each for each in estimates if np.isfinite(sum(each))), key=lambda each: each[1], default=(0, np.inf)
+    )
+
+
 def _check_results(operator: Operator, inputs: _Inputs, attributes: Mapping[str, Any]) -> None:
     expected = operator(*inputs, **attributes)
     tolerance = loosest_tolerance(Facts.of_array(each).dtype for each in inputs if each is not None)
@@ -84,7 +128,7 @@ def _check_results(operator: Operator, inputs: _Inputs, attributes: Mapping[str,
     ):
         actual = _run(_model(operator, inputs, attributes), backend, operator, inputs) if applies else []
         for slot, want, got in zip(operator.outputs, expected, actual, strict=False):
-            if fault := compare(want, got, tolerance).fault:
+            if fault := compare(*_magnified(want, got), tolerance).fault:
                 raise CheckFailedError(
                     f"{operator.name}: against its NumPy function, its {what}'s {slot.name} {fault}"
                 )
@@ -106,46 +150,41 @@ def _check_gradient(operator: Operator, inputs: _Inputs, attributes: Mapping[str
         floats = {index: array for index, array in floats.items() if operator.inputs[index].name in read}
     add_gradients(model, "0", [operator.inputs[index].name for index in floats])
     _, *gradients = _run(model, "native" if library.find("kernels") else "portable", operator, inputs)
-    # Differences need more than 16 bits.
-    wide = [x.astype(np.float32) if x is not None and _is_float(x) and x.itemsize < 4 else x for x in inputs]
-    tolerance = 0.01 + loosest_tolerance(Facts.of_array(each).dtype for each in floats.values())
+    wide = [x.astype(np.float64) if x is not None and _is_float(x) else x for x in inputs]
+    tolerance = 0.005 + loosest_tolerance(Facts.of_array(each).dtype for each in floats.values())
 
-    def objective(index: int, place: int, step: float) -> float:
+    def objective(index: int, place: int, step: float) -> Array:
         moved = np.array(wide[index])
         moved.reshape(-1)[place] += step
         results = operator.call(
             "compute", *wide[:index], moved, *wide[index + 1 :], **operator.complete(attributes)
         )
-        return sum(
-            float(np.sum(y.astype(np.float64) * w))
-            for y, w in zip(results, weights, strict=True)
-            if w is not None
+        return np.concatenate(
+            [
+                np.ravel(y * w.astype(np.float64))
+                for y, w in zip(results, weights, strict=True)
+                if w is not None
+            ]
         )
 
     for (index, array), gradient in zip(floats.items(), gradients, strict=True):
-        name, claims = operator.inputs[index].name, gradient.astype(np.float64).ravel()
-        typical = max(float(np.abs(claims[np.isfinite(claims)]).max(initial=0)) / 4, 0.05)
-        compared = 0
-        for place in random.permutation(array.size)[:_ELEMENTS_TRIED]:
-            step = 2.0**-8 * max(1.0, abs(float(array.flat[place])))
-            with np.errstate(all="ignore"):
-                low, middle, high = (objective(index, place, each) for each in (-step, 0.0, step))
-            slope, bend = (high - low) / (2 * step), abs(high - 2 * middle + low) / step
-            # At a kink the slope is anything between those on its two sides.
-            if (
-                np.isfinite(slope + bend)
-                and not abs(claims[place] - slope) <= tolerance * (abs(slope) + typical) + bend
-            ):
-                where = list(map(int, np.unravel_index(place, array.shape)))
-                raise CheckFailedError(
-                    f"{operator.name}: its gradient for {name}{where} is {claims[place]:.4g}, "
-                    f"but finite differences give {slope:.4g}"
-                )
-            compared += np.isfinite(slope + bend)
-        if array.size and not compared:
+        places = random.permutation(array.size)[:_ELEMENTS_TRIED]
+        unit = min(1.0, float(np.abs(array.astype(np.float64)).max(initial=0)) or 1.0)
+        with np.errstate(all="ignore"):
+            slopes = [_slope(functools.partial(objective, index, place), unit) for place in places]
+        if slopes and not any(np.isfinite(doubt) for _, doubt in slopes):
             raise CheckFailedError(
                 f"{operator.name}: its results are not finite near these inputs; pass others"
             )
+        typical = max((abs(slope) for slope, _ in slopes), default=0) / 4
+        for place, (slope, doubt) in zip(places, slopes, strict=True):
+            claim = float(gradient.flat[place])
+            if np.isfinite(doubt) and not abs(claim - slope) <= tolerance * (abs(slope) + typical) + doubt:
+                where = list(map(int, np.unravel_index(place, array.shape)))
+                raise CheckFailedError(
+                    f"{operator.name}: its gradient for {operator.inputs[index].name}{where} is {claim:.4g}, "
+                    f"but finite differences give {slope:.4g}"
+                )
 
 
 def _generated(
@@ -155,7 +194,7 @@ def _generated(
         like = [(dtype, _SHAPE) for dtype in dtypes[: len(operator.inputs)]]
         try:
             operator.check([Facts(dtype, shape) for dtype, shape in like], attributes)
-        except OpfuseError as error:
+        except IllegalOperandsError as error:
             raise OpfuseError(
                 f"pass {operator.name} some inputs, since generated ones do not suit it: {error}"
             ) from error

@@ -78,7 +78,7 @@ class _Head:
         self.bias = vector if self.bias is None else self._b.Add(self.bias, vector)
         return True
 
-    def scale(self, op_type: str, number: float | None) -> bool:
+    def scale(self, op_type: str, number: float | None, source: ir.Value | None = None) -> bool:
         # In 16 bits the scaled hidden state would round.
         if (
             number is None
@@ -87,6 +87,8 @@ class _Head:
         ):
             return False
         apply, factor = getattr(self._b, op_type), self._b.like(number, self.hidden)
+        if source is not None and dtype_of(source) == FLOAT32:  # a temperature may be learnt
+            factor = self._b.squeeze(source, range(len(known_shape(source))))
         self.hidden, self.bias = apply(self.hidden, factor), self.bias and apply(self.bias, factor)
         return True
 
@@ -95,7 +97,7 @@ class _Head:
         if node.op_type == "Add" and others and others[0]:
             return self.add(others[0], rows)
         if node.op_type == "Mul" or (node.op_type == "Div" and node.inputs[0] is rows.value):
-            return bool(others) and self.scale(node.op_type, views.scalar(others[0]))
+            return bool(others) and self.scale(node.op_type, views.scalar(others[0]), others[0])
         ruler, shape = Ruler(self._b, self.hidden), (*rows.shape[:-1], known_shape(self.hidden)[-1])
         if not rows.chosen_by(node) or not ruler.knows(shape):
             return False

@@ -207,6 +207,36 @@ def test_check_op_finds_each_fault(fields, message):
         check_op(own(**fields))
 
 
+def test_check_op_at_other_scales():
+    check_op(
+        own(
+            name="Total",
+            compute=lambda x: (x * x).sum(),
+            infer=lambda x: (),
+            body=lambda b, x: b.ReduceSumSquare(x, keepdims=0),
+        ),
+        normal(64, 128),
+    )
+    check_op(
+        own(name="Sine", compute=np.sin, bprop=lambda b, x, out, dout: b.Mul(b.Cos(x), dout)),
+        normal(3, 5) * 100,
+    )
+    check_op(own(name="Kinked", compute=np.abs, body=lambda b, x: b.Abs(x)), np.float32([0, 1, -1e-3]))
+    with pytest.raises(opfuse.CheckFailedError, match="finite differences"):
+        check_op(
+            own(name="Mean", compute=np.mean, infer=lambda x: (), bprop=lambda *_: None), normal(64, 128)
+        )
+    with pytest.raises(opfuse.CheckFailedError, match="its body's y"):
+        check_op(own(body=lambda b, x: b.Neg(b.Mul(x, x))), normal(3, 5) * 1e-4)
+
+
+def test_a_body_with_numbers_and_another_operator():
+    square = register(own(body=lambda b, x: b.Mul(x, x)))
+    check_op(
+        own(name="Twice", compute=lambda x: x * x + x * x, body=lambda b, x: b.Mul(2, b.fused(square, x)[0]))
+    )
+
+
 def like(*shapes, dtype=FLOAT32):
     return [(dtype, shape) if shape and type(shape[0]) is int else shape for shape in shapes]
 

@@ -87,6 +87,15 @@ def test_one_pass_over_several_blocks_and_a_second_backward():
     assert not torch.autograd.grad(nothing, w)[0].any()
 
 
+def test_a_second_derivative_is_refused_and_not_dropped():
+    x = randn(2, 3, 5)
+    loss = opfuse.torch.linear_cross_entropy(x, w := randn(7, 5), TARGET)
+    [first] = torch.autograd.grad(loss, x, create_graph=True)
+    torch.testing.assert_close(first, torch.autograd.grad(reference_head(x, w, TARGET), x)[0])
+    with pytest.raises(RuntimeError, match="no autograd formula"):
+        (loss + first.square().sum()).backward()
+
+
 def test_without_the_kernel_library(monkeypatch):
     monkeypatch.setattr(library, "find", lambda _: None)
     for name, arguments, reference in cases():
@@ -195,6 +204,11 @@ def test_no_rows_one_row_and_autocast():
     [
         (lambda t: t.scale(randn(2, 3), randn(4)), "Scale: scale has shape"),
         (lambda t: t.scale(randn(2, 3).double(), randn(3)), "not float64"),
+        (lambda t: t.scale(randn(2, 3), randn(3).to("meta")), "on the CPU"),
+        (
+            lambda t: torch.func.jvp(lambda x: t.scale(x, torch.ones(3)), (randn(2, 3),), (randn(2, 3),)),
+            "forward-mode",
+        ),
         (lambda t: t.cross_entropy(randn(2, 7, 3), TARGET), "does not fit"),
         (lambda t: t.cross_entropy(randn(2, 3, 7), TARGET, 0), "-100 is out of range"),
         (lambda t: t.cross_entropy(randn(2, 3, 7), TARGET.float()), "class indices"),

@@ -49,7 +49,19 @@ class Originals:
                 self._restore(origin, name)
         if name not in self._values:
             raise OpfuseError(f"the model's record of '{name}' is damaged; {_USE_THE_ORIGINAL}")
+        if twins := [node.outputs[0].name for node in self._values[name].consumers() if self._is_alias(node)]:
+            self.notes.append(
+                f"The model also reads '{name}' as '{twins[0]}', as exporters do with weights that happen to be "
+                "equal. Its gradient is the sum over all those uses."
+            )
         return self._values[name]
+
+    def _is_alias(self, node: ir.Node) -> bool:
+        return (
+            node.graph is not None
+            and graphs.is_op(node, "Identity")
+            and not node.outputs[0].is_graph_output()
+        )
 
     def _restore(self, origin: Origin, wanted: str) -> None:
         stand_in = (

@@ -44,9 +44,8 @@ def body(b: Builder, fused: FusedNode) -> Sequence[ir.Value]:
 
 
 def _build(b: Builder, fused: FusedNode, inputs: Sequence[ir.Value | None]) -> list[ir.Value]:
-    expected = fused.operator.check(fused.input_facts, fused.attributes)
-    with b.writing_for(fused.operator):
-        return fused.operator.results("body", expected, b, *inputs, **fused.attributes)
+    with b.writing_for(fused.operator, is_body=True):
+        return list(b.fused(fused.operator, *inputs, **fused.attributes))
 
 
 def expand(model: ir.Model, lowering: Lowering = body) -> int:

@@ -35,7 +35,7 @@ class Builder:
 
     def __init__(self, opset: int) -> None:
         self.opset = opset
-        self._widens = False
+        self._widens = self._in_body = False
         self.nodes: list[ir.Node] = []
         self.constants: list[ir.Value] = []
         # The value that stands in for each weight, and how it differs.
@@ -46,9 +46,11 @@ class Builder:
             raise AttributeError(op_type)
         return lambda *inputs, **attributes: self._standard(op_type, inputs, attributes)
 
-    def _standard(
-        self, op_type: str, inputs: Sequence[ir.Value | None], attributes: dict[str, Any]
-    ) -> ir.Value:
+    def _standard(self, op_type: str, inputs: Sequence[Any], attributes: dict[str, Any]) -> ir.Value:
+        first = next((each for each in inputs[op_type == "Where" :] if isinstance(each, ir.Value)), None)
+        inputs = [
+            self.like(each, first) if isinstance(each, int | float) and first else each for each in inputs
+        ]
         narrow = [each for each in inputs if each and dtype_of(each) == BFLOAT16] if self._widens else []
         if not narrow or op_type in ("Cast", "CastLike", "Shape"):
             return self.node("", op_type, inputs, attributes).outputs[0]
@@ -57,13 +59,17 @@ class Builder:
         return self.cast(result, BFLOAT16) if dtype_of(result) == FLOAT32 else result
 
     @contextlib.contextmanager
-    def writing_for(self, operator: Operator) -> Iterator[None]:
-        """ONNX Runtime has no bfloat16 arithmetic. A user's functions get the Casts that opfuse's own write out."""
-        self._widens = not operator.built_in
+    def writing_for(self, operator: Operator, is_body: bool = False) -> Iterator[None]:
+        """ONNX Runtime has no bfloat16 arithmetic, so a user's functions get the Casts that opfuse's own write out.
+
+        A body is all standard nodes, so there another operator stands for its own body.
+        """
+        before = self._widens, self._in_body
+        self._widens, self._in_body = not operator.built_in, is_body
         try:
             yield
         finally:
-            self._widens = False
+            self._widens, self._in_body = before
 
     def node(
         self,
@@ -88,11 +94,16 @@ class Builder:
             raise OpfuseError(f"{operator.name} is not registered; pass it to opfuse.plugins.register")
         try:
             complete = operator.complete(attributes)
-            count = len(operator.check([None if v is None else facts_of(v) for v in inputs], complete))
+            expected = operator.check([None if v is None else facts_of(v) for v in inputs], complete)
         except IllegalOperandsError as error:
             raise IllegalOperandsError(f"{operator.name}: {error}") from None
+        if self._in_body:
+            if operator.body is None:
+                raise OpfuseError(f"a body cannot use {operator.name}, which has no body")
+            with self.writing_for(operator, is_body=True):
+                return operator.results("body", expected, self, *operator.padded(inputs), **complete)
         stored = {each.name: each.stored(complete[each.name]) for each in operator.attributes}
-        return self.node(DOMAIN, operator.name, inputs, stored, count).outputs
+        return self.node(DOMAIN, operator.name, inputs, stored, len(expected)).outputs
 
     def replay(self, node: ir.Node, x: ir.Value) -> ir.Value:
         """What a standard node would give with x as its first input."""

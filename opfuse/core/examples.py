@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from opfuse.core.facts import Array
 from opfuse.core.operator import Operator
+from opfuse.errors import OpfuseError
 
 MAX_ELEMENTS = 1 << 20
 
@@ -35,5 +36,8 @@ def example(
     arrays = [each and random_array(random, each[0], [sizes[size] for size in each[1]]) for each in inputs]
     if operator.example is None:
         return list(arrays), dict(attributes)
-    fitted, changed = operator.example(random, *arrays, **attributes)
+    answer = operator.call("example", random, *arrays, **attributes)
+    if len(answer) != 2 or not isinstance(answer[1], Mapping):
+        raise OpfuseError(f"{operator.name}: its example must return (arrays, attributes)")
+    fitted, changed = answer
     return list(fitted), dict(changed)

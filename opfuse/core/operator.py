@@ -167,7 +167,7 @@ class Operator:
         return [
             Facts(
                 bound.get(slot.dtype) if isinstance(slot.dtype, str) else slot.dtype,
-                None if shape is None else tuple(shape),
+                None if shape is None else tuple(dims.unknown() if size is None else size for size in shape),
             )
             for slot, shape in zip(self.outputs, shapes, strict=False)
         ]
@@ -207,7 +207,7 @@ class Operator:
 
 def _is_shape(shape: object) -> bool:
     return shape is None or (
-        isinstance(shape, tuple | list) and all(isinstance(each, int | dims.Expr) for each in shape)
+        isinstance(shape, tuple | list) and all(isinstance(each, int | dims.Expr | None) for each in shape)
     )
 
 

@@ -3,6 +3,7 @@
 from onnx_ir import DataType
 
 from opfuse.core.builder import Builder
+from opfuse.core.dims import may_equal
 from opfuse.core.facts import (
     BFLOAT16,
     BOOL,
@@ -45,6 +46,7 @@ __all__ = [
     "load_installed",
     "load_plugin",
     "loaded_files",
+    "may_equal",
     "op",
     "other_reader",
     "register",

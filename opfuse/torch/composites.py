@@ -17,6 +17,14 @@ from opfuse.torch import primitives
 from opfuse.torch.kernels import export
 
 
+def _require_supported(*tensors: Tensor | None) -> None:
+    """PyTorch would answer these two with uninitialised memory and with zeros."""
+    if len(devices := {str(each.device) for each in tensors if each is not None}) > 1:
+        raise OpfuseError(f"the tensors must all be on the CPU, not on {' and '.join(sorted(devices))}")
+    if torch.autograd.forward_ad._current_level >= 0:
+        raise OpfuseError("opfuse's operators have no forward-mode derivatives")
+
+
 def scale(
     x: Tensor,
     scale: Tensor,
@@ -25,6 +33,7 @@ def scale(
     num_axes: int = 1,
     scale_from_blob: bool = True,
 ) -> Tensor:
+    _require_supported(x, scale, bias)
     if torch.onnx.is_in_onnx_export():
         window = {"axis": axis, "num_axes": num_axes, "scale_from_blob": scale_from_blob}
         return export(SCALE, [x, scale, bias], [(x.dtype, x.shape)], **window)[0]
@@ -71,6 +80,8 @@ def _exported_loss(statistics: Sequence[Tensor]) -> Tensor:
 def cross_entropy(
     logits: Tensor, target: Tensor, ignore_index: int = -100, reduction: str = "mean"
 ) -> Tensor:
+    _require_supported(logits, target)
+
     def losses_for(matrix: Tensor, labels: Tensor) -> Tensor:
         if torch.onnx.is_in_onnx_export():
             return _exported_loss(
@@ -105,6 +116,7 @@ def linear_cross_entropy(
     ignore_index: int = -100,
     reduction: str = "mean",
 ) -> Tensor:
+    _require_supported(input, weight, target, bias)
     input, weight, bias = autocast(input, weight, bias)
 
     def losses_for(matrix: Tensor, labels: Tensor) -> Tensor:

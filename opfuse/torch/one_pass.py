@@ -16,7 +16,7 @@ from opfuse.core.operator import Operand, Operator
 from opfuse.custom_ops.linear_online_max_sum import head_sizes
 from opfuse.runtime import library
 from opfuse.torch.kernels import run
-from opfuse.torch.primitives import require_labels
+from opfuse.torch.primitives import head_gradients, head_losses, require_labels
 
 
 def _infer(
@@ -76,11 +76,15 @@ class SummedLoss(torch.autograd.Function):  # type: ignore[misc]
         return losses.masked_fill(~kept, 0).sum()
 
     @staticmethod
-    @torch.autograd.function.once_differentiable  # type: ignore[untyped-decorator]
     def backward(ctx: Any, factor: Tensor) -> tuple[Tensor | None, ...]:
-        operands = ctx.saved_tensors
+        kept, *head = operands = ctx.saved_tensors
+        if (
+            torch.is_grad_enabled()
+        ):  # the registered operator refuses a second derivative, and does not drop it
+            grad, statistics = torch.where(kept > 0, factor, 0.0), head_losses(*head)[1:]
+            return None, *head_gradients(ctx.needs_input_grad[1:], grad, *head, *statistics)
         # They are handed over, not copied, so a second backward pass works them out again.
         gradients, ctx.gradients = ctx.gradients or _step(ctx.needs_input_grad, *operands)[1:], None
-        factor = factor if operands[0].any() else 0  # the mean of no rows brings an infinite one
+        factor = factor if kept.any() else 0  # the mean of no rows brings an infinite one
         of_input, of_weight, of_bias = (None if each is None else each.mul_(factor) for each in gradients)
         return None, of_input, of_weight, None, of_bias

@@ -82,6 +82,10 @@ class _Pair:
             self.check_sites("")
         except CheckFailedError as error:
             raise CheckFailedError(f"{mismatch}; {error}") from None
+        if own := {
+            each.operator.name for each in fused_nodes(self.fused.graph) if not each.operator.built_in
+        }:
+            raise CheckFailedError(f"{mismatch}; test {', '.join(sorted(own))} with opfuse.testing.check_op")
         raise CheckFailedError(
             f"{mismatch}; no site differs by itself on the native kernels. If the model magnifies rounding, as an "
             "ArgMax of 16-bit floats does, leave the pass out with --skip, or accept it with --no-verify"

@@ -150,6 +150,32 @@ def test_trainable_weights_are_fed_in_their_original_form():
     assert sum(len(each.dims) == 2 for each in trainable.graph.initializer) == 1
 
 
+def test_a_learnt_temperature():
+    original = model(
+        """(float[N, 8] h, int64[N] t) => (float y) {
+            p = MatMul(h, w) z = Div(p, heat) y = SoftmaxCrossEntropyLoss<ignore_index = -100>(z, t) }""",
+        w=WEIGHT,
+        heat=np.float32([0.7]),
+    )
+    expected = by_name(
+        lambda w, heat: F.cross_entropy(torch.from_numpy(HIDDEN).double() @ w / heat, T),
+        w=WEIGHT,
+        heat=np.float32([0.7]),
+    )
+    assert HEAD_GRAD in operators(gradients(original, {"h": HIDDEN, "t": TARGET}, expected).model)
+
+
+@pytest.mark.parametrize("node", ["Max(p, zero)", "ReduceMax(p, last)"])
+def test_a_16_bit_maximum_that_the_runtime_leaves_unrounded(node):
+    original = model(
+        f"(float16[8, 1] x) => (float16[8, 1] y) {{ p = Mul(x, x) y = {node} }}",
+        zero=np.float16(0),
+        last=np.array([1]),
+    )
+    x = np.linspace(0.1, 1, 8, dtype=np.float16)[:, None]
+    gradients(original, {"x": x}, {"x": 2 * x}, tolerance=2e-3, fuse=False)
+
+
 def test_a_local_function_is_inlined():
     original = onnx.parser.parse_model(
         """<ir_version: 10, opset_import: ["": 18, "local": 1]>

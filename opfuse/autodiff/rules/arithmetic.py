@@ -54,8 +54,13 @@ def _pow(b: Builder, s: Site) -> ir.Value:
 
 @gradient_of("Max", "Min")
 def _extreme(b: Builder, s: Site) -> ir.Value:
-    beaten = b.Less if s.node.op_type == "Max" else b.Greater
-    wins = [b.cast(b.Not(beaten(s.input(each), s.y)), dtype_of(s.dy)) for each in range(len(s.node.inputs))]
+    beaten, operands = (
+        b.Less if s.node.op_type == "Max" else b.Greater,
+        list(map(s.input, range(len(s.node.inputs)))),
+    )
+    # Not the node's own result, which a runtime may have rounded to 16 bits where it left the operands wide.
+    best = b.node("", s.node.op_type, operands, {}).outputs[0]
+    wins = [b.cast(b.Not(beaten(each, best)), dtype_of(s.dy)) for each in operands]
     return sum_to(b, b.Mul(s.dy, b.Div(wins[s.index], functools.reduce(b.Add, wins))), s.own)
 
 

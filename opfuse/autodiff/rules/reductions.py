@@ -26,6 +26,7 @@ def _reduce(b: Builder, s: Site) -> ir.Value:
         case "LogSum":
             dy = b.Div(dy, sum_over(b, x, axes, keep=True))
         case "Max" | "Min" as kind:
+            y = y if x is s.own or not axes else b.reduce(s.node.op_type, x, axes, keep=True)  # unrounded
             wins = b.cast(b.Not((b.Less if kind == "Max" else b.Greater)(x, y)), dtype_of(dy))
             return b.Mul(wins, b.Div(dy, sum_over(b, wins, axes, keep=True)))
         case "Prod" if axes:
