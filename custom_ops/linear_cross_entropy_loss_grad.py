@@ -3,14 +3,16 @@
 With G = (softmax - one-hot of the unmasked targets) * grad, they are G @ weight, G.T @ input and G's column sums.
 """
 
+from collections.abc import Iterable
+
 import numpy as np
 import onnx_ir as ir
 
-from opfuse.core import dims
+from opfuse.core import dims, graphs
 from opfuse.core.builder import Builder
 from opfuse.core.dims import Shape
 from opfuse.core.facts import BOOL, FLOAT32, FLOAT_TYPES, INT64, LABEL_TYPES, UINT8, Array, Facts, dtype_of
-from opfuse.core.operator import Attribute, IllegalOperandsError, Operand, Operator, register, require
+from opfuse.core.operator import DOMAIN, Attribute, IllegalOperandsError, Operand, Operator, register, require
 from opfuse.custom_ops._head import HEAD_CHIPS, LOGITS_AT_ONCE, head_sizes, project, through_head
 
 MIN_CLASSES_ON_CHIPS = 128
@@ -56,7 +58,10 @@ def chip_limits(grad: Facts, hidden: Facts, weight: Facts, *_: Facts | None, **_
     )
 
 
-def _unpacked_bits(b: Builder, mask: ir.Value, rows: ir.Value) -> ir.Value:
+def as_flags(b: Builder, mask: ir.Value, rows: ir.Value) -> ir.Value:
+    """A target_mask as one bool for each element of `rows`."""
+    if dtype_of(mask) == BOOL:
+        return mask
     shifted = b.Div(b.unsqueeze(b.cast(mask, INT64), [1]), b.constant(2 ** np.arange(8)))
     return b.cast(b.Slice(b.as_vector(b.Mod(shifted, b.constant(2))), b.constant([0]), b.Shape(rows)), BOOL)
 
@@ -78,8 +83,7 @@ def body(
     if softmax is None:
         shifted = b.Sub(project(b, hidden, weight, bias), b.unsqueeze(maximum, [1]))
         softmax = b.Div(b.Exp(shifted), b.unsqueeze(total, [1]))
-    masked = mask if dtype_of(mask) == BOOL else _unpacked_bits(b, mask, grad)
-    column = b.Where(masked, b.constant(-1), b.cast(target, INT64))
+    column = b.Where(as_flags(b, mask, grad), b.constant(-1), b.cast(target, INT64))
     classes = b.Range(b.constant(0), b.Gather(b.Shape(weight), b.constant(0)), b.constant(1))
     one_hot = b.cast(b.Equal(b.unsqueeze(column, [1]), classes), FLOAT32)
     of_logits = b.Mul(b.Sub(softmax, one_hot), b.unsqueeze(grad, [1]))
@@ -119,6 +123,15 @@ def compute(
         of_hidden += block @ w
         of_weight[part], of_bias[part] = block.T @ x, block.sum(axis=0)
     return [of_hidden.astype(hidden.dtype, copy=False), of_weight, *([] if bias is None else [of_bias])]
+
+
+def skip_unread_gradients(nodes: Iterable[ir.Node]) -> None:
+    """The kernel leaves out a whole matrix product for each output that has no name."""
+    for node in nodes:
+        if (node.domain, node.op_type) == (DOMAIN, LINEAR_CROSS_ENTROPY_LOSS_GRAD.name):
+            for value in node.outputs:
+                if not graphs.is_used(value):
+                    value.name = ""
 
 
 def example(

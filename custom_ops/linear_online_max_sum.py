@@ -91,6 +91,14 @@ def _packed_bits(b: Builder, flags: ir.Value) -> ir.Value:
     return b.cast(b.reduce("ReduceSum", b.Mul(octets, b.constant(2 ** np.arange(8), FLOAT32)), [1]), UINT8)
 
 
+def mask_and_column(
+    b: Builder, target: ir.Value, *, vocab_start_index: int, vocab_end_index: int
+) -> list[ir.Value]:
+    """The outputs target_mask and masked_target."""
+    owned, column = online_max_sum.locate(b, target, vocab_start_index, vocab_end_index)
+    return [_packed_bits(b, b.Not(owned)), b.cast(column, dtype_of(target))]
+
+
 def body(
     b: Builder,
     hidden: ir.Value,
@@ -102,12 +110,7 @@ def body(
     **shard: int,
 ) -> list[ir.Value]:
     logits = project(b, hidden, weight, bias)
-    owned, column = online_max_sum.locate(b, target, shard["vocab_start_index"], shard["vocab_end_index"])
-    results = [
-        *online_max_sum.body(b, logits, target, **shard),
-        _packed_bits(b, b.Not(owned)),
-        b.cast(column, dtype_of(target)),
-    ]
+    results = [*online_max_sum.body(b, logits, target, **shard), *mask_and_column(b, target, **shard)]
     return [*results, b.cast(logits, dtype_of(hidden))] if vocab_parallel_logits_out_flag else results
 
 

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from opfuse.plugins import load_plugin
     from opfuse.runtime.library import library_path
     from opfuse.runtime.session import InferenceSession
+    from opfuse.sharding.folder import shard
+    from opfuse.sharding.session import ShardedSession
     from opfuse.verification import verify
 
     __version__: str
@@ -23,6 +25,7 @@ __all__ = [
     "InferenceSession",
     "OpfuseError",
     "Result",
+    "ShardedSession",
     "check_atc",
     "expand",
     "export_atc",
@@ -32,6 +35,7 @@ __all__ = [
     "ops",
     "optimize",
     "plugins",
+    "shard",
     "testing",
     "verify",
 ]
@@ -40,6 +44,7 @@ __all__ = [
 _HOMES = {
     "InferenceSession": "opfuse.runtime.session",
     "Result": "opfuse.optimizer",
+    "ShardedSession": "opfuse.sharding.session",
     "check_atc": "opfuse.ascend.checking",
     "expand": "opfuse.optimizer",
     "export_atc": "opfuse.deployment",
@@ -47,6 +52,7 @@ _HOMES = {
     "library_path": "opfuse.runtime.library",
     "load_plugin": "opfuse.plugins",
     "optimize": "opfuse.optimizer",
+    "shard": "opfuse.sharding.folder",
     "verify": "opfuse.verification",
 }
 

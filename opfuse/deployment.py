@@ -12,7 +12,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from opfuse import optimizer
+from opfuse import optimizer, plugins
 from opfuse.ascend import manifest, mindspore, msopgen, msopst, plugin, scripts, singleop, whole_model
 from opfuse.ascend.chips import Chip, require_chip
 from opfuse.ascend.tensors import NodeSpec, Size, node_specs
@@ -21,6 +21,7 @@ from opfuse.core.io import atomic
 from opfuse.core.io.loading import DATA_FILES, MODEL_FILE
 from opfuse.core.report import Report
 from opfuse.errors import CheckFailedError, OpfuseError
+from opfuse.sharding import manifest as shards
 
 # Contents by path within the folder. A dict or a list is written as JSON.
 Files = dict[str, str | bytes | dict[str, Any] | list[Any] | io.Serialized]
@@ -114,6 +115,15 @@ def _write(folder: Path, files: Files, sources: Sequence[Path]) -> None:
             path.unlink()
 
 
+def _load_ranks(source: io.ModelSource) -> dict[int | None, ir.Model]:
+    """A shard folder's models by rank, or a single model under None."""
+    if (folder := shards.as_folder(source)) is None:
+        return {None: io.load(source)}
+    listing = shards.Manifest.read(folder)
+    listing.check_files(folder, range(listing.ranks))
+    return {rank: io.load(folder / shards.model_name(rank)) for rank in range(listing.ranks)}
+
+
 def export_atc(
     source: io.ModelSource,
     folder: str | os.PathLike[str],
@@ -123,19 +133,29 @@ def export_atc(
 ) -> Export:
     """Write the deployment folder. `dims` gives named input dimensions a size or a (low, high) range.
 
-    Without `whole_model`, the two copies of the model for `atc --framework=5` are left out.
+    Without `whole_model`, the two copies of the model for `atc --framework=5` are left out. For a shard
+    folder, `ops.json` covers every rank.
     """
     chip = require_chip(soc)
-    model = io.load(source)
-    report = optimizer.rewrite(model, chip.name)
-    specs = node_specs(model, dims or {})
+    plugins.load_installed()
+    models = _load_ranks(source)
+    reports = {rank: optimizer.rewrite(model, chip.name) for rank, model in models.items()}
+    by_rank = {rank: node_specs(model, dims or {}) for rank, model in models.items()}
+    specs = [spec for each in by_rank.values() for spec in each]
+    model, report = next(iter(models.values())), next(iter(reports.values()))
     by_signature: dict[Hashable, singleop.Entry] = singleop.entries(
         [s for s in specs if not manifest.too_large(s)]
     )
-    names = [by_signature.get(singleop.signature(spec), {}).get("name") for spec in specs]
-    distinct = {name: spec for name, spec in zip(names, specs, strict=True) if name}
-    nodes = [manifest.node_record(spec, chip, name) for name, spec in zip(names, specs, strict=True)]
-    nodes += [manifest.refusal_record(miss) for miss in report.declined if miss.refused]
+    distinct: dict[str, NodeSpec] = {}
+    nodes = []
+    for rank in models:
+        records = []
+        for spec in by_rank[rank]:
+            if name := by_signature.get(singleop.signature(spec), {}).get("name"):
+                distinct[name] = spec
+            records.append(manifest.node_record(spec, chip, name))
+        records += [manifest.refusal_record(miss) for miss in reports[rank].declined if miss.refused]
+        nodes += records if rank is None else [{"rank": rank, **record} for record in records]
 
     caveats = list(
         dict.fromkeys(filter(None, (manifest.caveat(spec.fused.operator) for spec in distinct.values())))
@@ -146,7 +166,11 @@ def export_atc(
         "compile.sh": scripts.singleop_script(chip, list(distinct), caveats),
         **_operator_files(distinct, chip),
     }
-    if whole_model:
+    if None not in models:
+        notes.append(
+            "Each node lists its rank. There is no whole model, since ranks exchange values partway through."
+        )
+    elif whole_model:
         more_files, more_notes = _whole_model_files(model, chip, dims or {})
         files, notes = files | more_files, notes + more_notes
     summary = manifest.manifest(chip, nodes, notes, list(files))

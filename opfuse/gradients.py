@@ -1,6 +1,9 @@
 """The whole job of `opfuse grad`."""
 
+import os
 from collections.abc import Sequence
+
+import onnx_ir as ir
 
 from opfuse import plugins
 from opfuse.autodiff import add_gradients
@@ -10,6 +13,19 @@ from opfuse.core.operator import fused_nodes
 from opfuse.core.report import Report, Verdict
 from opfuse.optimizer import Result, count_operators
 from opfuse.runtime import policy
+from opfuse.sharding.folder import load_whole, write_shards
+from opfuse.sharding.manifest import Manifest, as_folder
+
+
+class _ShardedResult(Result):
+    """`model` is the whole one, and `save` writes a shard folder."""
+
+    def __init__(self, model: ir.Model, report: Report, ranks: int) -> None:
+        super().__init__(model, report)
+        self._whole, self._ranks = model, ranks
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        write_shards(self._whole, path, self._ranks)
 
 
 def grad(
@@ -18,11 +34,11 @@ def grad(
     """The model with one more output, `<name>_grad`, for each input or weight that `wrt` names.
 
     `of` is an output; one that is no scalar is summed. Names and shapes are those from before fusing. With
-    `trainable`, the weights also become inputs that a run may replace.
+    `trainable`, the weights also become inputs that a run may replace. The result of a shard folder saves as one.
     """
     plugins.load_installed()
     progress.step("Reading the model")
-    model = io.load(path_or_model_proto)
+    model = load_whole(path_or_model_proto)
     before = count_operators(model)
     for stale in infer(model):
         stale.type = stale.shape = None
@@ -34,4 +50,10 @@ def grad(
     bodies.attach_functions(model)
     policy.mark_if_ready(model)
     verdict = Verdict("skipped", "a gradient has no original to be compared with")
-    return Result(model, Report("gradient", [], [], before, count_operators(model), verdict, notes))
+    report = Report("gradient", [], [], before, count_operators(model), verdict, notes)
+    folder = as_folder(path_or_model_proto)
+    return (
+        Result(model, report)
+        if folder is None
+        else _ShardedResult(model, report, Manifest.read(folder).ranks)
+    )

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from collections import Counter
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -148,3 +149,17 @@ def torch_gradients(function, *arrays):
     tensors = [torch.from_numpy(np.array(each, np.float64)).requires_grad_() for each in arrays]
     gradients = torch.autograd.grad(function(*tensors).sum(), tensors)
     return [gradient.numpy().astype(array.dtype) for gradient, array in zip(gradients, arrays, strict=True)]
+
+
+def require_isolation():
+    """The kernel may add idle tunnel devices to a namespace, so only those that are up count."""
+    links = subprocess.check_output(["ip", "-brief", "link", "show", "up"], text=True).splitlines()
+    assert [line.split()[0] for line in links] == ["lo"], "run these tests through tests/isolated.sh"
+
+
+def mpiexec(*arguments):
+    """A job that hangs fails by its timeout."""
+    command = [Path(sys.executable).with_name("mpiexec"), *arguments]
+    return subprocess.run(
+        list(map(str, command)), capture_output=True, text=True, timeout=90, stdin=subprocess.DEVNULL
+    )

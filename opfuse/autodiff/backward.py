@@ -20,7 +20,7 @@ from opfuse.core.facts import Facts, dtype_of, facts_of, set_facts, shape_of
 from opfuse.core.inference.declarations import declare
 from opfuse.core.names import Names
 from opfuse.core.operator import DOMAIN, FusedNode
-from opfuse.custom_ops.linear_cross_entropy_loss_grad import LINEAR_CROSS_ENTROPY_LOSS_GRAD
+from opfuse.custom_ops.linear_cross_entropy_loss_grad import skip_unread_gradients
 from opfuse.custom_ops.linear_online_max_sum import LINEAR_ONLINE_MAX_SUM
 from opfuse.errors import OpfuseError, did_you_mean
 
@@ -135,15 +135,6 @@ def _require_valid(b: Builder, owners: dict[ir.Node, ir.Node]) -> None:
             ) from error
 
 
-def _skip_unread_gradients(b: Builder) -> None:
-    """The head's kernel leaves out a whole matrix product for each output that has no name."""
-    for node in b.nodes:
-        if (node.domain, node.op_type) == (DOMAIN, LINEAR_CROSS_ENTROPY_LOSS_GRAD.name):
-            for value in node.outputs:
-                if not graphs.is_used(value):
-                    value.name = ""
-
-
 def _claim(model: ir.Model, name: str, names: Names) -> str:
     for graph in graphs.graphs_within(model.graph):
         for value in [each for each in graphs.defined_values(graph) if each.name == name]:
@@ -198,7 +189,7 @@ def add_gradients(model: ir.Model, of: str, wrt: str | Sequence[str], trainable:
         declare(result)
     graph.outputs.extend(results)
     _require_valid(b, backward.owners)
-    _skip_unread_gradients(b)
+    skip_unread_gradients(b.nodes)
     originals.finish(keep=trainable)
     for value in sources.values() if trainable else ():
         _make_replaceable(graph, value)

@@ -12,20 +12,18 @@ CHECK_FAILED = 1
 BAD_INPUT = 2
 
 
+def report_error(error: BaseException, where: str = "") -> None:
+    if "--debug" in sys.argv[1:]:
+        traceback.print_exception(error)
+    unexpected = f"opfuse failed unexpectedly ({type(error).__name__}: {error}); --debug shows where"
+    complain(f"error: {where}{error if isinstance(error, OpfuseError) else unexpected}")
+
+
 def main() -> None:
-    # --debug is accepted anywhere on the line.
-    arguments = [argument for argument in sys.argv[1:] if argument != "--debug"]
-    debug = len(arguments) < len(sys.argv) - 1
     warnings.showwarning = lambda message, *_, **__: complain(f"warning: {message}")
     try:
-        app(arguments, prog_name="opfuse")
+        # --debug is accepted anywhere on the line.
+        app([argument for argument in sys.argv[1:] if argument != "--debug"], prog_name="opfuse")
     except Exception as error:
-        if debug:
-            traceback.print_exc()
-        if isinstance(error, OpfuseError):
-            complain(f"error: {error}")
-        else:
-            complain(
-                f"error: opfuse failed unexpectedly ({type(error).__name__}: {error}); --debug shows where"
-            )
+        report_error(error)
         sys.exit(CHECK_FAILED if isinstance(error, CheckFailedError) else BAD_INPUT)

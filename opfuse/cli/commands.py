@@ -11,7 +11,9 @@ from opfuse.cli.options import (
     FUSED,
     Inputs,
     Model,
+    ModelOrShards,
     Original,
+    OutputFolder,
     OutputModel,
     Passes,
     Plugins,
@@ -156,25 +158,32 @@ def bench(
 
 @app.command()
 def run(
-    model: Model,
+    model: ModelOrShards,
     inputs: Annotated[Path, typer.Option(metavar="IN.npz", help="One array per input, by name.")],
     output: Annotated[Path, typer.Option("-o", "--output", metavar="OUT.npz", help="One array per output.")],
     backend: Annotated[str, typer.Option(help="native, python or portable.")] = "native",
+    threads: Annotated[
+        int, typer.Option(min=0, help="Threads per process; 0 is its share of the cores.")
+    ] = 0,
     plugin: Plugins = None,
 ) -> None:
-    """Run a model, fused or not, in ONNX Runtime."""
-    from opfuse.cli.files import naming, refuse_to_overwrite
-    from opfuse.core import interface, io
-    from opfuse.core.io import arrays
-    from opfuse.runtime.runner import Runner
+    """Run a model, fused or not, or a shard folder. Under mpiexec, each process runs one shard."""
+    from opfuse.cli.running import run_model, run_shards
 
-    refuse_to_overwrite(model, output)
-    with naming(inputs):
-        feed = interface.conform(io.load(model), arrays.read_npz(inputs))
-    results = Runner(model, backend)(feed)
-    arrays.write_npz(output, results)
-    for name, array in results.items():
-        say(f"{name}: {array.dtype}{list(array.shape)}")
+    (run_shards if model.is_dir() else run_model)(model, inputs, output, backend, threads)
+
+
+@app.command()
+def shard(
+    model: ModelOrShards,
+    output: OutputFolder,
+    ranks: Annotated[int, typer.Option(help="How many ranks share the vocabulary.")],
+    plugin: Plugins = None,
+) -> None:
+    """Write one model per rank, each with its slice of the head."""
+    with showing_progress():
+        shards = opfuse.shard(model, output, ranks)
+    say(shards)
     say(f"Wrote {output}")
 
 
@@ -190,7 +199,7 @@ def expand(model: Model, output: OutputModel, plugin: Plugins = None) -> None:
 
 @app.command()
 def grad(
-    model: Model,
+    model: ModelOrShards,
     output: OutputModel,
     of: Annotated[
         str, typer.Option(metavar="OUTPUT", help="The output to differentiate; a tensor is summed.")
@@ -218,8 +227,8 @@ def grad(
 
 @app.command()
 def atc(
-    model: Model,
-    output: Annotated[Path, typer.Option("-o", "--output", metavar="DIR", help="The folder to write.")],
+    model: ModelOrShards,
+    output: OutputFolder,
     soc: Annotated[str, typer.Option(help="ATC's soc_version, such as Ascend910B3.")],
     dim: Annotated[
         list[str] | None,

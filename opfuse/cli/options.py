@@ -10,6 +10,11 @@ import opfuse
 from opfuse.errors import OpfuseError
 
 Model = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file.", show_default=False)]
+ModelOrShards = Annotated[
+    Path,
+    typer.Argument(metavar="MODEL|SHARD_DIR", help="An ONNX file or a shard folder.", show_default=False),
+]
+OutputFolder = Annotated[Path, typer.Option("-o", "--output", metavar="DIR", help="The folder to write.")]
 Original = Annotated[Path, typer.Argument(metavar="ORIGINAL", help="The model before fusing.")]
 FUSED = typer.Argument(metavar="FUSED", help="The model after fusing.", show_default=False)
 OutputModel = Annotated[Path, typer.Option("-o", "--output", help="Where to write the model.")]

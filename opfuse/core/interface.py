@@ -66,15 +66,21 @@ def _cast_exactly(name: str, array: Array, dtype: ir.DataType) -> Array:
 
 def conform(model: ir.Model, arrays: Mapping[str, Array]) -> dict[str, Array]:
     """The arrays as inputs for the model. A dtype is converted only where no value changes."""
+    return conform_to(model.graph.inputs, required_inputs(model), arrays)
+
+
+def conform_to(
+    accepted: Iterable[ir.Value], required: Iterable[ir.Value], arrays: Mapping[str, Array]
+) -> dict[str, Array]:
     if not isinstance(arrays, Mapping):
         raise BadInputsError(f"the inputs must be a dict of arrays by name, not a {type(arrays).__name__}")
-    inputs = {value.name or "": value for value in model.graph.inputs}
+    inputs = {value.name or "": value for value in accepted}
     for name in arrays:
         if name not in inputs:
             raise BadInputsError(
                 f"the model has no input '{name}'{did_you_mean(name, inputs)}; it has {', '.join(inputs)}"
             )
-    if missing := [value.name or "" for value in required_inputs(model) if value.name not in arrays]:
+    if missing := [value.name or "" for value in required if value.name not in arrays]:
         raise BadInputsError(f"no array is given for the input {', '.join(map(repr, missing))}")
     result = {}
     sizes: dict[str, tuple[str, int]] = {}

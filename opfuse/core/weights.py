@@ -1,11 +1,12 @@
 """Rearranging stored weights without holding them in memory."""
 
+import math
 from collections.abc import Sequence
 
 import onnx_ir as ir
 
 from opfuse.core.inference import stored_tensor
-from opfuse.core.io.blobs import Blob, DeferredTensor, FileRange, Transposed, blob_of
+from opfuse.core.io.blobs import Blob, DeferredTensor, FileRange, Joined, Transposed, blob_of
 from opfuse.core.io.loading import DEFER_BYTES
 
 _GLANCE_BYTES = 4096
@@ -23,6 +24,20 @@ def transposed(matrix: ir.TensorProtocol) -> ir.TensorProtocol:
 
 def reshaped(tensor: ir.TensorProtocol, shape: Sequence[int]) -> ir.TensorProtocol:
     return _deferred(blob_of(tensor), tensor.dtype, shape)
+
+
+def sliced(tensor: ir.TensorProtocol, axis: int, span: range) -> ir.TensorProtocol:
+    shape = list(tensor.shape.numpy())
+    step = math.prod(shape[axis + 1 :]) * int(tensor.dtype.itemsize)
+    blob = Joined([(blob_of(tensor), range(span.start * step, span.stop * step))], math.prod(shape[:axis]))
+    return _deferred(blob, tensor.dtype, [*shape[:axis], len(span), *shape[axis + 1 :]])
+
+
+def concatenated(tensors: Sequence[ir.TensorProtocol], axis: int) -> ir.TensorProtocol:
+    shape = list(tensors[0].shape.numpy())
+    shape[axis], rows = sum(each.shape.numpy()[axis] for each in tensors), math.prod(shape[:axis])
+    parts = [(blob, range(blob.length // max(rows, 1))) for blob in map(blob_of, tensors)]
+    return _deferred(Joined(parts, rows), tensors[0].dtype, shape)
 
 
 def are_equal(left: ir.TensorProtocol, right: ir.TensorProtocol) -> bool:

@@ -10,7 +10,7 @@ try:
 except ImportError as error:
     raise ImportError("opfuse.torch needs PyTorch: install opfuse with its `torch` extra") from error
 
-from opfuse.torch import composites, one_pass
+from opfuse.torch import composites, one_pass, parallel
 
 __all__ = ["cross_entropy", "linear_cross_entropy", "scale"]
 
@@ -41,8 +41,17 @@ def linear_cross_entropy(
     bias: torch.Tensor | None = None,
     ignore_index: int = -100,
     reduction: str = "mean",
+    process_group: torch.distributed.ProcessGroup | None = None,
 ) -> torch.Tensor:
-    """`cross_entropy(F.linear(input, weight, bias), target)`, without ever holding all the logits."""
+    """`cross_entropy(F.linear(input, weight, bias), target)`, without ever holding all the logits.
+
+    With a `process_group`, `weight` and `bias` are this rank's slices, in rank order and of any sizes. Every rank
+    passes the same `input` and `target`, and gets the whole loss and the whole gradient of `input`.
+    """
+    if process_group is not None:
+        function = parallel.linear_cross_entropy
+        function = torch.compiler.disable(function) if torch.compiler.is_compiling() else function
+        return function(input, weight, target, bias, ignore_index, reduction, process_group)
     if one_pass.applies(input, weight, bias, reduction):
         matrix, labels, kept = composites.as_rows(input, target, ignore_index, reduction)
         return composites.reduced(

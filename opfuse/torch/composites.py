@@ -60,6 +60,11 @@ def reduced(total: Tensor, kept: Tensor, reduction: str) -> Tensor:
     return total / kept.float().sum() if reduction == "mean" else total
 
 
+def reduced_rows(losses: Tensor, kept: Tensor, target: Tensor, reduction: str) -> Tensor:
+    losses = torch.where(kept, losses, 0.0)
+    return losses.reshape(target.shape) if reduction == "none" else reduced(losses.sum(), kept, reduction)
+
+
 def labelled(
     losses_for: Callable[[Tensor, Tensor], Tensor],
     rows: Tensor,
@@ -69,8 +74,7 @@ def labelled(
 ) -> Tensor:
     """PyTorch's label conventions around a function from a matrix and a vector of labels to each row's loss."""
     matrix, labels, kept = as_rows(rows, target, ignore_index, reduction)
-    losses = torch.where(kept, losses_for(matrix, labels), 0.0)
-    return losses.reshape(target.shape) if reduction == "none" else reduced(losses.sum(), kept, reduction)
+    return reduced_rows(losses_for(matrix, labels), kept, target, reduction)
 
 
 def _exported_loss(statistics: Sequence[Tensor]) -> Tensor:

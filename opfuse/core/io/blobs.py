@@ -7,7 +7,7 @@ import itertools
 import os
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -113,6 +113,27 @@ class Transposed(Blob):
             )
             block[:, band.start : band.stop] = np.frombuffer(data, block.dtype).reshape(len(band), count).T
         return block.reshape(-1).view(np.uint8)[offset - first * line :][:length].tobytes()
+
+
+class Joined(Blob):
+    """Row by row, one range of bytes from each source. Every source has `rows` rows of one length."""
+
+    def __init__(self, parts: Sequence[tuple[Blob, range]], rows: int) -> None:
+        self._parts, self._rows = parts, rows
+        self._line = sum(len(span) for _, span in parts)
+        self.length = rows * self._line
+
+    def read(self, offset: int, length: int) -> bytes:
+        pieces = []
+        for row in range(offset // self._line, -(-(offset + length) // self._line)) if length else ():
+            position = row * self._line
+            for source, span in self._parts:
+                if wanted := span[max(offset - position, 0) : max(offset + length - position, 0)]:
+                    pieces.append(
+                        source.read(row * (source.length // self._rows) + wanted.start, len(wanted))
+                    )
+                position += len(span)
+        return b"".join(pieces)
 
 
 class DeferredTensor(ir.ExternalTensor):

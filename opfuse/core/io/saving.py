@@ -6,7 +6,7 @@ import contextlib
 import itertools
 import os
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -75,6 +75,16 @@ class Serialized:
             if (blob := self._blob(tensor)) is not None:
                 protos.make_inline(tensor, b"".join(blob.chunks()))
         return proto
+
+    def to_bytes(self, place: Callable[[Blob], tuple[str, int]]) -> bytes:
+        """The model, with each blob at the file name and offset that `place` gives it."""
+        proto = self._copy()
+        for tensor in protos.tensors(proto):
+            if (blob := self._blob(tensor)) is not None and blob.length < MIN_EXTERNAL_BYTES:
+                protos.make_inline(tensor, b"".join(blob.chunks()))
+            elif blob is not None:
+                protos.point_at(tensor, *place(blob), blob.length)
+        return proto.SerializeToString()
 
     @contextlib.contextmanager
     def loadable(self) -> Iterator[str | bytes]:

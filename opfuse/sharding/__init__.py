@@ -1,0 +1,1 @@
+"""Vocabulary parallelism: one model per rank, and running them together."""
