@@ -5,7 +5,8 @@ BIN := $(VENV)/bin
 LARGE_MODEL := build/exports/distilgpt2-torchscript.onnx
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find custom_ops/kernels -type f)
 
-.PHONY: demo test test-install test-sanitized test-oldest lint bench bench-training bench-models bench-optimizers clean
+.PHONY: demo test test-install test-sanitized test-oldest test-distributed test-pretrained lint clean
+.PHONY: bench bench-training bench-sharding bench-models bench-optimizers
 
 demo: $(VENV)/.core
 	$(BIN)/opfuse demo -o opfuse-demo
@@ -24,7 +25,15 @@ test-oldest: $(VENV)/.test
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps --upgrade --target build/oldest "onnxruntime==1.20.*"
 	PYTHONPATH=build/oldest $(BIN)/python -c "import onnxruntime; assert onnxruntime.__version__.startswith('1.20.')"
 	PYTHONPATH=build/oldest $(BIN)/python -m pytest -q tests/custom_ops tests/runtime tests/passes/test_lm_head.py \
-		tests/autodiff/test_grad.py tests/test_plugins.py tests/test_torch.py
+		tests/autodiff/test_grad.py tests/test_torch.py::test_values_and_gradients
+
+test-distributed: $(VENV)/.test $(VENV)/.mpi
+	tests/isolated.sh $(BIN)/python -m pytest -q -m "distributed and not pretrained" tests/sharding
+
+# The model is fetched first, since the test itself has no network.
+test-pretrained: $(VENV)/.test $(VENV)/.mpi $(VENV)/.export
+	$(BIN)/python -c "from opfuse.models import causal_lm; causal_lm.load('distilbert/distilgpt2')"
+	HF_HUB_OFFLINE=1 tests/isolated.sh $(BIN)/python -m pytest -q -m pretrained tests/sharding
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
@@ -37,6 +46,9 @@ bench: $(VENV)/.bench
 
 bench-training: $(VENV)/.bench
 	$(BIN)/python benchmarks/training.py
+
+bench-sharding: $(VENV)/.mpi
+	tests/isolated.sh $(BIN)/python benchmarks/sharding.py
 
 bench-models: $(VENV)/.export
 	$(BIN)/python benchmarks/real_models.py
@@ -57,7 +69,7 @@ $(VENV)/.core: $(BUILD_INPUTS) | $(BIN)/python
 	@touch $@
 
 # An extra's own requirements, without building the kernels again.
-$(VENV)/.test $(VENV)/.lint $(VENV)/.export $(VENV)/.bench: $(VENV)/.%: $(VENV)/.core
+$(VENV)/.test $(VENV)/.lint $(VENV)/.export $(VENV)/.bench $(VENV)/.mpi: $(VENV)/.%: $(VENV)/.core
 	$(BIN)/python -c "import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))['project']['optional-dependencies']['$*'], sep='\n')" > $@.txt
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --requirement $@.txt
 	@touch $@

@@ -18,7 +18,7 @@ import opfuse
 from opfuse.models import sites
 
 # With these, all traffic goes through the loopback interface, where the kernel counts it.
-OVER_TCP = {"MPIR_CVAR_NOLOCAL": "1", "UCX_TLS": "tcp,self", "FI_PROVIDER": "tcp"}
+OVER_TCP = {"MPIR_CVAR_NOLOCAL": "1", "MPIR_CVAR_CH4_NETMOD": "ofi", "FI_PROVIDER": "tcp"}
 
 
 def loopback_bytes() -> int:
@@ -83,10 +83,19 @@ def speed(folder: Path, tokens: int, hidden: int, vocabulary: int, rounds: int) 
     np.testing.assert_allclose(jobs[2][0]["loss"], jobs[1][0]["loss"], rtol=1e-6)
     seconds = {ranks: statistics.median(s for job in jobs[ranks] for s in job["seconds"]) for ranks in jobs}
     peaks = {ranks: max(job["peak"] for job in jobs[ranks]) for ranks in jobs}
-    print_heading(["Ranks", "ms", "Speed", "Peak memory of a rank, MiB"], 1)
+    print_heading(["Ranks", "ms", "Speed", "Fastest run, ms", "Peak memory of a rank, MiB"], 1)
     for ranks in jobs:
+        fastest = min(min(job["seconds"]) for job in jobs[ranks])
         memory = f"{peaks[ranks]} ({peaks[ranks] / peaks[1]:.0%})"
-        print_row([ranks, milliseconds(seconds[ranks]), f"{seconds[1] / seconds[ranks]:.2f}x", memory])
+        print_row(
+            [
+                ranks,
+                milliseconds(seconds[ranks]),
+                f"{seconds[1] / seconds[ranks]:.2f}x",
+                milliseconds(fastest),
+                memory,
+            ]
+        )
 
 
 def traffic(folder: Path, tokens: int, hidden: int) -> None:
@@ -109,7 +118,7 @@ def main() -> None:
     parser.add_argument(
         "--sizes", type=int, nargs=3, default=[256, 2048, 151936], help="tokens, hidden, vocabulary"
     )
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=10)
     parser.add_argument("--work", nargs=4, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.work:

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from opfuse.plugins import load_plugin
     from opfuse.runtime.library import library_path
     from opfuse.runtime.session import InferenceSession
+    from opfuse.sharding.checking import verify_shards
     from opfuse.sharding.folder import shard
     from opfuse.sharding.session import ShardedSession
     from opfuse.verification import verify
@@ -38,6 +39,7 @@ __all__ = [
     "shard",
     "testing",
     "verify",
+    "verify_shards",
 ]
 
 # Importing onnx takes a second, which `opfuse --help` should not pay.
@@ -54,6 +56,7 @@ _HOMES = {
     "optimize": "opfuse.optimizer",
     "shard": "opfuse.sharding.folder",
     "verify": "opfuse.verification",
+    "verify_shards": "opfuse.sharding.checking",
 }
 
 if not TYPE_CHECKING:

@@ -130,11 +130,13 @@ def verify(
     dim: Sizes = None,
     plugin: Plugins = None,
 ) -> None:
-    """Check that two models give the same outputs."""
+    """Check that two models, or a model and a shard folder, give the same outputs."""
     from opfuse.cli.files import naming, read_inputs
 
     with showing_progress(), naming(inputs):
-        verdict = opfuse.verify(original, fused, read_inputs(inputs), parse_sizes(dim))
+        verdict = (opfuse.verify_shards if fused.is_dir() else opfuse.verify)(
+            original, fused, read_inputs(inputs), parse_sizes(dim)
+        )
     if verdict.status != "passed":
         raise CheckFailedError(str(verdict))
     say(verdict)

@@ -78,15 +78,14 @@ def _ending_the_job(job: mpi.Mpi) -> Iterator[None]:
 def run_shards(folder: Path, inputs: Path, output: Path, backend: str, threads: int) -> None:
     if mpi.launcher_rank() is None:
         session = ShardedSession(folder, backend, threads, keep_loaded=False)
-        results = session.run(None, _read_feed(session, folder, inputs, output))
-        _write(output, dict(zip(session.output_names, results, strict=True)))
+        _write(output, session.run_by_name(_read_feed(session, folder, inputs, output)))
         return
     job = mpi.Mpi()
     with _ending_the_job(job):
         session = ShardedSession(folder, backend, threads or job.fair_threads(), job, keep_loaded=False)
         feed = together(job, lambda: _read_feed(session, folder, inputs, output))
         require_same(job, _digest(feed), f"different arrays in {inputs}; copy one file to every host")
-        named = dict(zip(session.output_names, session.run(None, feed), strict=True))
+        named = session.run_by_name(feed)
         for each in session.manifest.layout.outputs:
             named[each.whole] = job.join_on_first(named[each.whole], each.axis)
         job.communicator.Barrier()  # nothing is written unless every rank got this far

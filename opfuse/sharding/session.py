@@ -120,10 +120,13 @@ class ShardedSession:
             values.update(runner({name: values[name] for name in names if name in values}))
 
     def run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Array]) -> list[Any]:
-        known, layout = self.output_names, self.manifest.layout
+        known = self.output_names
         if unknown := [name for name in output_names or () if name not in known]:
             raise OpfuseError(f"the model has no output '{unknown[0]}'{did_you_mean(unknown[0], known)}")
-        feed = self.conform(input_feed)
+        return list(map(self.run_by_name(input_feed).__getitem__, output_names or known))
+
+    def run_by_name(self, input_feed: Mapping[str, Array]) -> dict[str, Any]:
+        feed, layout = self.conform(input_feed), self.manifest.layout
         values = {rank: self._feed_of(rank, feed) for rank in self._collective.ranks}
         for index, exchange in enumerate([*layout.exchanges, None]):
             for rank, own in values.items():
@@ -136,7 +139,7 @@ class ShardedSession:
                     own[exchange.receive] = received
         axes = {each.whole: each.axis for each in layout.outputs if len(values) > 1}
         parts = list(values.values())
-        return [
-            np.concatenate([own[name] for own in parts], axes[name]) if name in axes else parts[0][name]
-            for name in output_names or known
-        ]
+        return {
+            name: np.concatenate([own[name] for own in parts], axes[name]) if name in axes else parts[0][name]
+            for name in self.output_names
+        }

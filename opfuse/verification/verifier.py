@@ -14,7 +14,7 @@ from opfuse.core.inference import infer
 from opfuse.core.inference.declarations import declared
 from opfuse.core.operator import DOMAIN, fused_nodes
 from opfuse.core.report import Verdict
-from opfuse.errors import BadInputsError, CheckFailedError, OpfuseError, counted
+from opfuse.errors import BadInputsError, CheckFailedError, OpfuseError
 from opfuse.runtime import library
 from opfuse.runtime.memory import available_bytes
 from opfuse.verification import whole_model
@@ -118,8 +118,7 @@ class _Pair:
             return self.check_sites(str(error))
         if not agreement.is_complete:
             return self.check_sites("an output held no finite number")
-        on = "the given inputs" if given is not None else counted(agreement.samples, "generated input")
-        detail = f"the whole model's outputs agree on {on}{self._check_subgraphs()}"
+        detail = f"the whole model's outputs agree on {agreement.inputs(given)}{self._check_subgraphs()}"
         return Verdict("passed", detail, agreement.errors, "model")
 
 
@@ -139,6 +138,15 @@ def _backends(model: ir.Model, with_functions: bool = False) -> list[str]:
     return ["native", *["python"] * bool(python), *["portable"] * bool(portable)]
 
 
+def require_same_interface(original: ir.Model, fused: ir.Model) -> None:
+    for kind, of in ("inputs", interface.required_inputs), ("outputs", lambda model: model.graph.outputs):
+        before, after = (sorted(f"{value.name}" for value in of(model)) for model in (original, fused))
+        if before != after:
+            raise CheckFailedError(
+                f"the models have different {kind}: {', '.join(before)} and {', '.join(after)}"
+            )
+
+
 def verify_rewrite(source: io.ModelSource, fused: ir.Model, inputs: Mapping[str, Array] | None) -> Verdict:
     """For `optimize`, which should not take gigabytes unless it is given inputs to run."""
     return _Pair(source, fused).verify(inputs, 2**31 if inputs is None else float("inf"), _backends(fused))
@@ -155,14 +163,7 @@ def verify(
     pair = _Pair(original, io.load(fused))
     interface.fix_dimensions(pair.fused, dims or {})
     infer(pair.fused)
-    for kind, of in ("inputs", interface.required_inputs), ("outputs", lambda model: model.graph.outputs):
-        before, after = (
-            sorted(f"{value.name}" for value in of(model)) for model in (pair.original, pair.fused)
-        )
-        if before != after:
-            raise CheckFailedError(
-                f"the models have different {kind}: {', '.join(before)} and {', '.join(after)}"
-            )
+    require_same_interface(pair.original, pair.fused)
     # A stored model's function bodies may be anybody's, so they are run too.
     verdict = pair.verify(inputs, float("inf"), _backends(pair.fused, with_functions=True))
     if narrowed := [f"{name}={size}" for name, size in _fixed_sizes(pair.original, pair.fused).items()]:

@@ -1,6 +1,6 @@
 """Runs both models on the same inputs and compares every output."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,7 @@ import onnx_ir as ir
 from opfuse.core import interface, io, progress
 from opfuse.core.facts import Array
 from opfuse.core.operator import fused_nodes
-from opfuse.errors import BadInputsError, CheckFailedError, OpfuseError
+from opfuse.errors import BadInputsError, CheckFailedError, OpfuseError, counted
 from opfuse.runtime.runner import RunError, Runner
 from opfuse.verification.comparison import compare, loosest_tolerance
 from opfuse.verification.inputs import TRIALS, generate
@@ -30,6 +30,9 @@ class Agreement:
     # The worst error of each output that held a finite number.
     errors: dict[str, float]
     is_complete: bool
+
+    def inputs(self, given: Feed | None) -> str:
+        return "the given inputs" if given is not None else counted(self.samples, "generated input")
 
 
 def _samples(original: Runner, fused: ir.Model) -> list[tuple[Feed, dict[str, Any]]]:
@@ -60,9 +63,16 @@ def _least_tolerance(model: ir.Model) -> float:
 
 
 def compare_models(
-    source: io.ModelSource, fused: ir.Model, given: Feed | None, backends: Sequence[str]
+    source: io.ModelSource,
+    fused: ir.Model,
+    given: Feed | None,
+    backends: Sequence[str],
+    stand_in: Callable[[Feed], dict[str, Any]] | None = None,
 ) -> Agreement:
-    """Raises MismatchError if an output differs, and another OpfuseError if the original is no yardstick."""
+    """Raises MismatchError if an output differs, and another OpfuseError if the original is no yardstick.
+
+    A `stand_in` runs in place of the fused model.
+    """
     progress.step("Running the original")
     original = Runner(source)
     samples = _samples(original, fused) if given is None else [_given_sample(original, given)]
@@ -77,7 +87,7 @@ def compare_models(
     for backend in backends:
         where = {"python": " on the python back end", "portable": " in stock ONNX Runtime"}.get(backend, "")
         try:
-            result = Runner.of(io.serialize(fused), backend)
+            result = stand_in or Runner.of(io.serialize(fused), backend)
             outputs = [result(feed) for feed, _ in samples]
         except RunError as error:
             raise MismatchError(f"the original runs but the fused model does not{where}. {error}") from error

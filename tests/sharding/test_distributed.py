@@ -145,7 +145,6 @@ def test_distilgpt2():
         done = mpiexec("-n", ranks, sys.executable, *RUN)
         assert done.returncode == 0, done.stderr
         for got, want in zip(np.load("out.npz").values(), whole, strict=True):
-            print(ranks, abs(got - want).max(), abs(want).max())
             assert_close(got, want, 1e-5)
 
 
@@ -153,11 +152,12 @@ def test_distilgpt2():
 def second_host():
     """Another network namespace, joined to this one by a veth pair. Gives a launcher that stands in for ssh."""
     holder = subprocess.Popen(
-        ["unshare", "--net", "sh", "-c", "echo; exec sleep 600"], stdout=subprocess.PIPE
+        ["unshare", "--net", "--mount", "sh", "-c", "mount -t sysfs sysfs /sys; echo; exec sleep 600"],
+        stdout=subprocess.PIPE,
     )
     try:
         holder.stdout.readline()
-        enter = f"nsenter --target {holder.pid} --net"
+        enter = f"nsenter --target {holder.pid} --net --mount --wd={Path.cwd()}"
         setup = f"""set -e
             ip link add wire type veth peer name wire netns {holder.pid}
             ip address add 10.9.0.1/24 dev wire; ip link set wire up
@@ -180,7 +180,11 @@ exec $enter sh -c "$*"
 
 def test_two_hosts_that_each_have_only_their_own_shard(monkeypatch):
     # MPI would otherwise notice that both are one machine, and use shared memory.
-    for name, value in {"MPIR_CVAR_NOLOCAL": "1", "UCX_TLS": "tcp,self", "FI_PROVIDER": "tcp"}.items():
+    for name, value in {
+        "MPIR_CVAR_NOLOCAL": "1",
+        "MPIR_CVAR_CH4_NETMOD": "ofi",
+        "FI_PROVIDER": "tcp",
+    }.items():
         monkeypatch.setenv(name, value)
     prepare(2)
     shutil.copytree("s", "remote")

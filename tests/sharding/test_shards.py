@@ -204,6 +204,9 @@ def test_the_commands(cli):
     for name, want in expected().items():
         assert_close(np.load("out.npz")[name], want)
     assert "would overwrite a shard" in cli("run", "s", "--inputs", "in.npz", "-o", "s/rank0.data").err
+    assert "the shards' outputs agree" in cli("verify", "m.onnx", "s").out
+    onnx.save(head(WEIGHT * 2), "other.onnx")
+    assert cli("verify", "other.onnx", "s", "--inputs", "in.npz").status == 1
     first = Path("s/manifest.json").read_bytes()
     assert cli("shard", "s", "-o", "s", "--ranks", 2).status == 0
     assert not Path("s/rank2.onnx").exists()
