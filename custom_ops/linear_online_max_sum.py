@@ -61,12 +61,12 @@ def chip_limits(hidden: Facts, *_: Facts | None, **__: int) -> None:
     )
 
 
-def checked_labels(b: Builder, labels: ir.Value, classes: int) -> ir.Value:
+def checked_labels(b: Builder, labels: ir.Value, classes: int, what: str = "label") -> ir.Value:
     """Labels from 0 up. One out of range fails in the Gather, whose only valid indices are 0 and -1."""
     count = b.like(classes, labels)
     wrapped = b.Mod(labels, count)
     zero = b.Gather(b.constant([0], dtype_of(labels)), b.Div(b.Sub(labels, wrapped), count))
-    b.nodes[-1].name = "label out of range"
+    b.nodes[-1].name = f"{what} out of range"
     return b.Add(wrapped, zero)
 
 

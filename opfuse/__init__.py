@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from opfuse.runtime.library import library_path
     from opfuse.runtime.session import InferenceSession
     from opfuse.sharding.checking import verify_shards
-    from opfuse.sharding.folder import shard
+    from opfuse.sharding.job import shard
     from opfuse.sharding.session import ShardedSession
     from opfuse.verification import verify
 
@@ -54,7 +54,7 @@ _HOMES = {
     "library_path": "opfuse.runtime.library",
     "load_plugin": "opfuse.plugins",
     "optimize": "opfuse.optimizer",
-    "shard": "opfuse.sharding.folder",
+    "shard": "opfuse.sharding.job",
     "verify": "opfuse.verification",
     "verify_shards": "opfuse.sharding.checking",
 }

@@ -13,8 +13,9 @@ from opfuse.core.operator import fused_nodes
 from opfuse.core.report import Report, Verdict
 from opfuse.optimizer import Result, count_operators
 from opfuse.runtime import policy
-from opfuse.sharding.folder import load_whole, write_shards
 from opfuse.sharding.manifest import Manifest, as_folder
+from opfuse.sharding.reading import load_whole
+from opfuse.sharding.writing import write_shards
 
 
 class _ShardedResult(Result):

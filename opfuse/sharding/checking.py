@@ -7,7 +7,7 @@ from opfuse.core import interface, io
 from opfuse.core.facts import Array
 from opfuse.core.inference import infer
 from opfuse.core.report import Verdict
-from opfuse.sharding.folder import load_whole
+from opfuse.sharding.reading import load_whole
 from opfuse.sharding.session import ShardedSession
 from opfuse.verification.verifier import require_same_interface
 from opfuse.verification.whole_model import compare_models

@@ -40,6 +40,13 @@ class Stamp:
     size: int
     sha256: str
 
+    @staticmethod
+    def of(path: Path) -> Stamp:
+        with path.open("rb") as file:
+            if path.suffix == ".data":
+                return Stamp(path.stat().st_size, file.read(STAMP_BYTES).decode("latin-1"))
+            return Stamp(path.stat().st_size, hashlib.file_digest(file, "sha256").hexdigest())
+
 
 def _typed(record: type, entry: Any, /, **types: type) -> Any:
     if not all(type(entry[name]) is each for name, each in types.items()):
@@ -95,7 +102,7 @@ class Manifest:
             ) from error
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
             raise OpfuseError(
-                f"{path} is damaged ({type(error).__name__}: {error}); shard the model again"
+                f"{path} is damaged ({type(error).__name__}: {error}); shard the model again, into a new folder"
             ) from error
         return manifest
 
@@ -115,14 +122,7 @@ class Manifest:
         for name in filter(self.files.__contains__, (WHOLE_GRAPH, SHARED_DATA, *own)):
             path = folder / name
             try:
-                with path.open("rb") as file:
-                    is_data = name.endswith(".data")
-                    digest = (
-                        file.read(STAMP_BYTES).decode("latin-1")
-                        if is_data
-                        else hashlib.file_digest(file, "sha256").hexdigest()
-                    )
-                found = Stamp(path.stat().st_size, digest)
+                found = Stamp.of(path)
             except OSError as error:
                 raise OpfuseError(
                     f"the shard file {path} is missing or unreadable: {error.strerror}"

@@ -9,7 +9,6 @@ from opfuse.core.adjoints import only_where
 from opfuse.core.builder import Builder
 from opfuse.core.editing import Editor
 from opfuse.core.facts import FLOAT32, INT64, Facts, dtype_of, facts_of, known_shape, set_facts, shape_of
-from opfuse.core.inference.call import normal_axis
 from opfuse.core.inference.declarations import declare
 from opfuse.core.names import Names
 from opfuse.core.operator import DOMAIN, FusedNode
@@ -40,6 +39,12 @@ def vocabulary_ranges(head: FusedNode, ranks: int) -> list[tuple[int, int]]:
     classes = vocabulary_size(graphs.operand(head.node, 1), 0, ranks)
     spans = (span_of(classes, rank, ranks) for rank in range(ranks))
     return [(min(start + span.start, end), min(start + span.stop, end)) for span in spans]
+
+
+def _is_embedding(node: ir.Node) -> bool:
+    if not graphs.is_op(node, "Gather") or shape_of(graphs.operand(node, 1)) is None:
+        return False
+    return facts_of(graphs.operand(node, 0)).rank == 2 and node.attributes.get_int("axis", 0) in (0, -2)
 
 
 class Splitter:
@@ -122,7 +127,7 @@ class Splitter:
         span, rank = self._pieces.span(table), len(known_shape(ids))
         owned, rows = locate(
             b,
-            checked_labels(b, b.cast(ids, INT64), vocabulary_size(table, 0, self._ranks)),
+            checked_labels(b, b.cast(ids, INT64), vocabulary_size(table, 0, self._ranks), "token id"),
             span.start,
             span.stop,
         )
@@ -133,15 +138,6 @@ class Splitter:
         self.notes.append(
             f"The embedding {graphs.describe(node)} is tied to the head, and is sharded with it."
         )
-
-    def _is_tied_embedding(self, node: ir.Node) -> bool:
-        if not graphs.is_op(node, "Gather") or shape_of(graphs.operand(node, 1)) is None:
-            return False
-        table = views.origin(graphs.operand(node, 0), views.copied)
-        is_cut = (
-            (table, 0) in self._pieces.built and table not in self._scattered and facts_of(table).rank == 2
-        )
-        return is_cut and normal_axis(node.attributes.get_int("axis", 0), 2) == 0
 
     def _follow_scattered(self, node: ir.Node) -> None:
         """A node that reads a value which no rank has whole must itself work piece by piece."""
@@ -168,8 +164,15 @@ class Splitter:
                 self._split_gradient(FusedNode.of(node))
             else:
                 self._follow_scattered(node)
-        for node in list(filter(self._is_tied_embedding, nodes)):
-            self._split_embedding(node)
+        sizes = {known_shape(value)[axis] for value, axis in self._pieces.roots}
+        for node in filter(_is_embedding, nodes):
+            table = views.origin(graphs.operand(node, 0), views.copied)
+            if (table, 0) in self._pieces.built and table not in self._scattered:
+                self._split_embedding(node)
+            elif table.producer() is None and known_shape(table)[0] in sizes:
+                self.notes.append(
+                    f"The embedding '{table.name}' is a weight of its own, so it stays whole on every rank."
+                )
         self._replacement |= Ruler(self._b).for_shape_readers(value for value, _ in self._pieces.built)
         outputs = [
             (value, self._scattered[value]) for value in self._graph.outputs if value in self._scattered

@@ -95,7 +95,7 @@ def test_a_tied_embedding_is_sharded_too(tmp_path, opset):
         {"ids": ids, "t": LABELS},
         expected(lambda e: loss_of(e[ids].tanh() @ e.T), e=WEIGHT.T.copy()),
     )
-    with pytest.raises(opfuse.OpfuseError, match="out of"):
+    with pytest.raises(opfuse.OpfuseError, match="token id out of range"):
         opfuse.ShardedSession(tmp_path).run(None, {"ids": ids + CLASSES, "t": LABELS})
 
 
@@ -160,6 +160,47 @@ def test_logits_that_are_not_finite(tmp_path, poison, classes):
     original, feed = head(bias=bias), {"h": HIDDEN, "t": np.full_like(LABELS, 500)}
     opfuse.shard(original, tmp_path, 3)
     check(tmp_path, feed, {"y": run_stock(original, feed)[0]})
+
+
+def test_a_weight_in_a_constant_node_and_an_embedding_of_its_own(tmp_path):
+    table = normal(CLASSES, 80, seed=2)
+    original = model(
+        f"(int64[B, S] ids, int64[B, S] t) => (float y) {{ h = Gather(e, ids) z = MatMul(h, w) {LOSS} }}",
+        e=table,
+        flat=FLAT,
+    )
+    original.graph.node.insert(
+        0, onnx.helper.make_node("Constant", [], ["v"], value=onnx.numpy_helper.from_array(WEIGHT.T.copy()))
+    )
+    original.graph.node.insert(1, onnx.helper.make_node("Transpose", ["v"], ["w"]))
+    assert "'e' is a weight of its own, so it stays whole" in str(opfuse.shard(original, tmp_path, 2))
+    assert sum(each.stat().st_size for each in tmp_path.iterdir()) < 2.2 * WEIGHT.nbytes
+    ids = LABELS.clip(0)
+    opfuse.grad(tmp_path, "y", "v").save(tmp_path)
+    check(
+        tmp_path,
+        {"ids": ids, "t": LABELS},
+        expected(lambda v: loss_of(torch.from_numpy(table[ids]).double() @ v.T), v=WEIGHT.T.copy()),
+    )
+
+
+def test_a_stored_folder_of_format_1_opens_and_keeps_its_original_names(tmp_path):
+    """Made by `shard` from `z = MatMul(h, w)` with the mean loss, where w is [2, 3] and counts from 0 to 5."""
+    stored, h, t = Path(__file__).with_name("format1"), normal(4, 2), np.array([0, 2, 1, 2])
+    want = expected(
+        lambda w: torch.nn.functional.cross_entropy(torch.from_numpy(h).double() @ w, torch.from_numpy(t)),
+        w=np.arange(6, dtype=np.float32).reshape(2, 3),
+    )
+    check(stored, {"h": h, "t": t}, {"y": want["y"]})
+    opfuse.grad(stored, "y", "w").save(tmp_path)
+    check(tmp_path, {"h": h, "t": t}, want)
+
+
+def test_resharding_leaves_a_replaced_file_alone(tmp_path):
+    opfuse.shard(head(), tmp_path, 2)
+    (tmp_path / "rank1.onnx").write_text("mine")
+    opfuse.shard(head(), tmp_path, 1)
+    assert [each.name for each in tmp_path.glob("rank1.*")] == ["rank1.onnx"]
 
 
 def test_no_rows(tmp_path):

@@ -1,4 +1,4 @@
-"""Writing a model as a shard folder, and reading one back as a whole model. Weights stream in both."""
+"""Writes a fused model as a shard folder. Weights stream."""
 
 from __future__ import annotations
 
@@ -10,27 +10,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-import numpy as np
 import onnx_ir as ir
 
-from opfuse import optimizer, plugins
-from opfuse.core import bodies, graphs, io, progress, views, weights
+from opfuse.core import bodies, graphs, io, progress
 from opfuse.core.inference import infer
 from opfuse.core.inference.declarations import declare
-from opfuse.core.inference.engine import RANDOM_OPS
 from opfuse.core.io import atomic
 from opfuse.core.io.blobs import Blob
 from opfuse.core.io.loading import DATA_FILES, MODEL_FILE
-from opfuse.core.report import Report
 from opfuse.errors import OpfuseError, counted
 from opfuse.runtime import policy
 from opfuse.sharding import manifest, stages
 from opfuse.sharding.layout import Layout
 from opfuse.sharding.manifest import Manifest, Stamp
+from opfuse.sharding.reading import FOLDER
 from opfuse.sharding.splitting import Splitter, heads_of, vocabulary_ranges
-
-# Key of model.meta: the shard folder that a model was read from.
-_FOLDER = "opfuse.folder"
 
 
 @dataclass(frozen=True)
@@ -51,27 +45,6 @@ class Shards:
                 f"Split the head '{head['node']}' over {counted(len(spans), 'rank')}: {' '.join(shown)}"
             )
         return "\n".join([*lines, *self.notes])
-
-
-def load_whole(source: io.ModelSource) -> ir.Model:
-    """A model, or the one that a shard folder was made from."""
-    if (folder := manifest.as_folder(source)) is None:
-        return io.load(source)
-    listing = Manifest.read(folder)
-    listing.check_files(folder, range(listing.ranks))
-    model = io.load(folder / manifest.WHOLE_GRAPH)
-    parts = [io.load(folder / manifest.model_name(rank)).graph.initializers for rank in range(listing.ranks)]
-    inputs = {value.name: value for value in model.graph.inputs}
-    for each in {each.whole: each for each in listing.layout.weights}.values():
-        tensors = [tensor for part in parts if (tensor := part[each.piece].const_value) is not None]
-        value = inputs[each.whole]
-        value.const_value = weights.concatenated(tensors, each.axis)
-        model.graph.register_initializer(value)
-        if each.whole not in listing.replaceable:
-            model.graph.inputs.remove(value)
-            value.type = value.shape = None
-    model.meta[_FOLDER] = folder
-    return model
 
 
 class _DataFile:
@@ -121,27 +94,22 @@ def _without_sliced_weights(whole: ir.Model, layout: Layout) -> ir.Model:
     return model
 
 
-def _earlier_files(folder: Path, model: ir.Model, paths: Sequence[Path]) -> list[Path]:
-    """What an earlier run wrote here. Nothing else is ever written over."""
+def _stale_files(folder: Path, model: ir.Model, names: Sequence[str]) -> list[Path]:
+    """What an earlier run wrote here, and this one will not. Nothing else is ever written over."""
     try:
-        earlier = (
-            [folder / name for name in Manifest.read(folder).files]
-            if (folder / manifest.NAME).exists()
-            else []
-        )
-    except OpfuseError as error:
+        earlier = Manifest.read(folder).files if (folder / manifest.NAME).exists() else {}
+        taken = [name for name in names if name not in earlier and (folder / name).exists()]
+    except OpfuseError:
+        earlier, taken = {}, [manifest.NAME]
+    if taken:
         raise OpfuseError(
-            f"cannot write {folder / manifest.NAME}: it is not from an earlier `opfuse shard`; choose another folder"
-        ) from error
-    sources = [] if _FOLDER in model.meta else [model.meta.get(MODEL_FILE), *model.meta.get(DATA_FILES, ())]
-    for path in filter(Path.exists, {*paths[:-1], *earlier}):
-        if path not in earlier or any(
-            file and os.path.samestat(path.stat(), file.status) for file in sources
-        ):
-            raise OpfuseError(
-                f"cannot write {path}: it is not from an earlier `opfuse shard`; choose another folder"
-            )
-    return earlier
+            f"cannot write {folder / taken[0]}: it is not from an earlier `opfuse shard`; choose another folder"
+        )
+    sources = [] if FOLDER in model.meta else [model.meta.get(MODEL_FILE), *model.meta.get(DATA_FILES, ())]
+    present = [folder / name for name in earlier if (folder / name).is_file()]
+    if any(file and os.path.samestat(path.stat(), file.status) for path in present for file in sources):
+        raise OpfuseError(f"cannot write {folder}: it holds the input model; choose another folder")
+    return [path for path in present if path.name not in names and Stamp.of(path) == earlier[path.name]]
 
 
 def write_shards(model: ir.Model, destination: str | os.PathLike[str], ranks: int) -> Shards:
@@ -158,7 +126,7 @@ def write_shards(model: ir.Model, destination: str | os.PathLike[str], ranks: in
     names = [manifest.WHOLE_GRAPH, manifest.SHARED_DATA]
     names += [name(rank) for rank in range(ranks) for name in (manifest.model_name, manifest.data_name)]
     paths = [folder / name for name in (*names, manifest.NAME)]
-    earlier = _earlier_files(folder, model, paths)
+    stale = _stale_files(folder, model, names)
     stamps: dict[str, Stamp] = {}
     with atomic.replacing(*paths) as opened:
         files = dict(zip(names, opened, strict=False))
@@ -180,43 +148,6 @@ def write_shards(model: ir.Model, destination: str | os.PathLike[str], ranks: in
             stamps[manifest.data_name(rank)] = own.finish()
         listing = Manifest(ranks, layout, heads, replaceable, notes, stamps)
         opened[-1].write(listing.to_json().encode())
-    for path in set(earlier) - set(paths):
+    for path in stale:
         path.unlink(missing_ok=True)
     return Shards(folder, listing)
-
-
-def _require_shardable(model: ir.Model, report: Report) -> None:
-    if not heads_of(model):
-        misses = sorted(
-            (
-                each
-                for each in report.declined
-                if not each.lookalike and each.rule not in ("scale", "normalize")
-            ),
-            key=lambda each: each.rule != "lm-head",
-        )
-        reasons = [f"{each.op_type} '{each.node}' was not fused: {each.reason}" for each in misses]
-        why = next(
-            iter([*reasons, *report.notes]),
-            "it needs a MatMul or Gemm whose logits feed only a cross-entropy loss",
-        )
-        raise OpfuseError(f"the model has no head with a loss to shard in its main graph; {why}")
-    for node in graphs.all_nodes(model.graph):
-        mode = graphs.optional_operand(node, 2)
-        if graphs.is_op(node, *RANDOM_OPS) and (
-            node.op_type != "Dropout" or (mode and views.scalar(mode) != 0)
-        ):
-            raise OpfuseError(
-                f"{graphs.describe(node)} is random, so ranks would disagree; export in evaluation mode"
-            )
-
-
-def shard(source: io.ModelSource, folder: str | os.PathLike[str], ranks: int) -> Shards:
-    """Write one model per rank, each with its slice of the head. The source may be fused, unfused or a shard folder."""
-    if not isinstance(ranks, int | np.integer) or ranks < 1:
-        raise OpfuseError(f"--ranks must be 1 or more, not {ranks!r}")
-    plugins.load_installed()
-    progress.step("Reading the model")
-    model = load_whole(source)
-    _require_shardable(model, optimizer.rewrite(model))
-    return write_shards(model, folder, int(ranks))
