@@ -16,6 +16,7 @@ from opfuse.errors import OpfuseError
 
 _IR_WITH_FUNCTIONS = 8
 _IR_WITH_OVERLOADS = 10
+_GUARD_MESSAGE = "this model needs ONNX Runtime 1.27 or newer, or opfuse.InferenceSession"
 
 # Standard nodes for a fused one, or None to keep it.
 Lowering = Callable[[Builder, FusedNode], Sequence[ir.Value] | None]
@@ -98,6 +99,24 @@ def _function(fused: FusedNode, opset: int) -> ir.Function:
     return ir.Function(DOMAIN, operator.name, graph=graph, attributes=declared)
 
 
+def _guard(overloads: Sequence[ir.Function]) -> ir.Function:
+    """One more overload, which no node calls and which always fails.
+
+    Older ONNX Runtimes run an operator's last function for all its nodes, and would silently give wrong answers.
+    """
+    inputs = [ir.Value(name=f"in{index}") for index in range(max(len(each.inputs) for each in overloads))]
+    vector = ir.node("Constant", [], {"value": ir.tensor([0])})
+    outputs = range(max(len(each.outputs) for each in overloads))
+    # The axis does not exist, so loading fails with the node's name.
+    faults = [
+        ir.node("Flatten", vector.outputs, {"axis": 2}, name=f"{_GUARD_MESSAGE} ({each})") for each in outputs
+    ]
+    first = overloads[0]
+    results = [node.outputs[0] for node in faults]
+    graph = ir.Graph(inputs, results, nodes=[vector, *faults], opset_imports=dict(first.opset_imports))
+    return ir.Function(DOMAIN, first.name, "guard", graph=graph, attributes=first.attributes.values())
+
+
 def _variant(fused: FusedNode) -> Hashable:
     operands = tuple(facts and (facts.dtype, facts.rank) for facts in fused.input_facts)
     node = fused.node
@@ -144,4 +163,7 @@ def attach_functions(model: ir.Model) -> None:
         return
     model.opset_imports[DOMAIN] = DOMAIN_VERSION
     overloaded = any(function.overload for function in distinct.values())
+    for name in dict.fromkeys(function.name for function in distinct.values() if function.overload):
+        guard = _guard([each for each in distinct.values() if each.name == name])
+        model.functions[guard.identifier()] = guard
     model.ir_version = max(model.ir_version, _IR_WITH_OVERLOADS if overloaded else _IR_WITH_FUNCTIONS)

@@ -89,7 +89,10 @@ def mark_if_ready(model: ir.Model) -> None:
         model.metadata_props.pop(key, None)
     nodes = fused_nodes(model.graph)
     plain = [fused.node for fused in nodes if reason_to_expand(fused)]
-    if any(fused.operator.body is None for fused in nodes):
+    if any(
+        not fused.operator.built_in and (fused.operator.body is None or fused.node.overload)
+        for fused in nodes
+    ):
         return
     # In 16 bits the function has Casts, which would hide the pattern from ONNX Runtime.
     if nodes and all(

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import onnx
@@ -25,14 +25,18 @@ def _has_kernels(options: Any) -> bool:
         return False
 
 
-def _set_aside_unknown(model: ir.Model) -> bool:
-    """Let a node whose plugin is not loaded run as its function, as in a stock session."""
-    keys = [key for key in model.functions if key[0] == DOMAIN and key[1] not in OPERATORS]
+def _run_as_functions(model: ir.Model, op_types: Collection[str]) -> bool:
+    """Move these operators to where there are no kernels, and no overloads, which older ONNX Runtimes ignore."""
+    keys = [key for key in model.functions if key[0] == DOMAIN and key[1] in op_types]
     for node in (node for root in graphs.roots(model) for node in graphs.all_nodes(root)) if keys else ():
         if node.op_identifier() in keys:
-            node.domain = PLAIN_DOMAIN
+            node.domain, node.op_type, node.overload = PLAIN_DOMAIN, f"{node.op_type}_{node.overload}", ""
     for function in map(model.functions.pop, keys):
-        function.domain = PLAIN_DOMAIN
+        function.domain, function.name, function.overload = (
+            PLAIN_DOMAIN,
+            f"{function.name}_{function.overload}",
+            "",
+        )
         model.functions[function.identifier()] = function
         model.opset_imports[PLAIN_DOMAIN] = DOMAIN_VERSION
     return bool(keys)
@@ -43,7 +47,8 @@ def _prepare(model: ir.Model, backend: str, options: Any) -> bool:
     if DOMAIN not in model.opset_imports:
         return False
     plugins.load_installed()
-    changed = _set_aside_unknown(model)
+    # A node whose plugin is not loaded runs as in a stock session.
+    changed = _run_as_functions(model, {key[1] for key in model.functions} - OPERATORS.keys())
     infer(model)
     changed |= policy.expand_where_faster(model) > 0
     nodes = fused_nodes(model.graph)
@@ -56,10 +61,14 @@ def _prepare(model: ir.Model, backend: str, options: Any) -> bool:
     elif in_python:
         bridge.route_to_python(model, in_python)
         options.register_custom_ops_library(bridge.library_path())
-    elif all(fused.node.op_identifier() in model.functions for fused in nodes):
-        return changed
-    bodies.attach_functions(model)
-    return True
+    if in_python or any(
+        fused.node.graph is None or fused.node.op_identifier() not in model.functions for fused in nodes
+    ):
+        bodies.attach_functions(model)
+        changed = True
+    return (
+        _run_as_functions(model, {fused.operator.name for fused in nodes if fused.node.overload}) or changed
+    )
 
 
 @contextlib.contextmanager

@@ -25,7 +25,9 @@ PLAIN_DOMAIN = "ai.opfuse.plain"
 _PLAIN_DOMAIN = PLAIN_DOMAIN.encode()
 _VERSION_1 = b"\x10\x01"
 _DECLARED_BY_US = b"opfuse.declared"
-_NAME, _VALUE, _NODE_OUTPUT, _NODE_DOMAIN, _FUNCTION_DOMAIN = 1, 2, 2, 7, 10
+_NAME, _VALUE, _NODE_OUTPUT = 1, 2, 2
+# The fields that hold the name, the domain and the overload.
+_IN_NODE, _IN_FUNCTION = (4, 7, 8), (1, 10, 13)
 _CHUNK_BYTES = 8 << 20
 
 
@@ -42,18 +44,28 @@ def _plain_outputs(data: wire.Buffer) -> set[bytes] | None:
     return {str(name).encode() for name in json.loads(metadata.get(PLAIN, "[]"))} if ours else set()
 
 
-def _rerouted(data: wire.Buffer, outputs: set[bytes]) -> list[bytes | range]:
-    """The model with these nodes in the plain domain: new bytes, and ranges of the old ones.
+def _is_ours(message: bytes, places: tuple[int, int, int]) -> bool:
+    return wire.top_level(message, places[1]) == [_DOMAIN]
 
-    A field that is appended to a message overrides the earlier one.
+
+def _made_plain(message: bytes, places: tuple[int, int, int]) -> bytes:
+    """A node or a function in the plain domain. An appended field overrides the earlier one.
+
+    The overload becomes part of the name, since older ONNX Runtimes ignore it.
     """
+    name, _, overload = (b"".join(wire.top_level(message, place)) for place in places)
+    return message + b"".join(map(wire.delimited, places, (name + b"_" + overload, _PLAIN_DOMAIN, b"")))
+
+
+def _rerouted(data: wire.Buffer, outputs: set[bytes]) -> list[bytes | range]:
+    """The model with these nodes in the plain domain: new bytes, and ranges of the old ones."""
 
     def graph_part(part: wire.Field) -> bytes | range:
         if part.number in (wire.NODE, wire.VALUE_INFO):
             content = data[part.payload : part.end]
-            if part.number == wire.NODE and wire.top_level(content, _NODE_DOMAIN) == [_DOMAIN]:
+            if part.number == wire.NODE and _is_ours(content, _IN_NODE):
                 if outputs.intersection(wire.top_level(content, _NODE_OUTPUT)):
-                    return wire.delimited(wire.NODE, content + wire.delimited(_NODE_DOMAIN, _PLAIN_DOMAIN))
+                    return wire.delimited(wire.NODE, _made_plain(content, _IN_NODE))
             # ONNX Runtime picks its fusions by the shapes that it sees, and must pick the original's.
             elif _DECLARED_BY_US in content and outputs.intersection(wire.top_level(content, _NAME)):
                 return b""
@@ -67,9 +79,9 @@ def _rerouted(data: wire.Buffer, outputs: set[bytes]) -> list[bytes | range]:
         else:
             pieces.append(range(field.start, field.end))
     pieces += [
-        wire.delimited(wire.FUNCTION, function + wire.delimited(_FUNCTION_DOMAIN, _PLAIN_DOMAIN))
+        wire.delimited(wire.FUNCTION, _made_plain(function, _IN_FUNCTION))
         for function in wire.top_level(data, wire.FUNCTION)
-        if wire.top_level(function, _FUNCTION_DOMAIN) == [_DOMAIN]
+        if _is_ours(function, _IN_FUNCTION)
     ]
     return [*pieces, wire.delimited(wire.OPSET_IMPORT, wire.delimited(_NAME, _PLAIN_DOMAIN) + _VERSION_1)]
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 
 import opfuse
@@ -160,6 +161,26 @@ def test_a_stale_mark_changes_no_answer(mark):
     marked = onnx.ModelProto.FromString(FUSED.SerializeToString())
     marked.metadata_props.add(key=readiness.PLAIN, value=mark)
     assert_close(opfuse.InferenceSession(marked.SerializeToString()).run(None, X)[0], EXPECTED)
+
+
+def test_several_bodies_of_one_operator_are_never_mixed_up():
+    original = model(
+        """(float[N, 4, 4, 4] x) => (float[N, 4, 4, 4] z) {
+            h = Conv(x, w) p = Mul(h, s) y = Add(p, s) k = Conv(y, w) q = Mul(k, g) z = Add(q, g) }""",
+        w=normal(4, 4, 1, 1),
+        s=normal(4, 1, 1),
+        g=normal(4),
+    )
+    fused, feed = opfuse.optimize(original).model, {"x": normal(2, 4, 4, 4)}
+    [want] = run_stock(original, feed)
+    for backend in BACKENDS:
+        for source in fused, fused.SerializeToString():
+            assert_close(opfuse.InferenceSession(source, backend=backend).run(None, feed)[0], want)
+    if tuple(map(int, onnxruntime.__version__.split(".")[:2])) >= (1, 27):
+        assert_close(run_stock(fused, feed)[0], want)
+    else:
+        with pytest.raises(Exception, match=r"needs ONNX Runtime 1\.27"):
+            run_stock(fused, feed)
 
 
 def test_a_missing_input_keeps_onnx_runtimes_message():
