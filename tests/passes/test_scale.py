@@ -74,7 +74,8 @@ def test_a_shape_reader_of_the_product_does_not_keep_it():
 def test_sites_of_different_kinds_get_their_own_functions():
     body = "p = Mul(x, s) a = Add(p, b) q = Mul(a, w) c = Add(q, w) r = Mul(c, s) y = Add(r, b)"
     fused = fuse(affine(body, w=normal(5)), X).model
-    assert (operators(fused), len(fused.functions), fused.ir_version) == ({"Scale": 3}, 2, 10)
+    assert (operators(fused), fused.ir_version) == ({"Scale": 3}, 10)
+    assert [function.overload for function in fused.functions] == ["", "v2", "guard"]
 
 
 def test_float16():
