@@ -19,23 +19,23 @@ from opfuse.sharding.splitting import heads_of
 from opfuse.sharding.writing import Shards, write_shards
 
 
+def _why_no_head(model: ir.Model, report: Report) -> str:
+    misses = [
+        each for each in report.declined if not each.lookalike and each.rule not in ("scale", "normalize")
+    ]
+    misses.sort(key=lambda each: each.rule != "lm-head")
+    reasons = [f"{each.op_type} '{each.node}' was not fused: {each.reason}" for each in misses]
+    why = [*reasons, *report.notes, "it needs a MatMul or Gemm whose logits feed only a cross-entropy loss"][
+        0
+    ]
+    if any(f"{value.name}".endswith("_grad") for value in model.graph.outputs):
+        return f"{why}. If this model is from `opfuse grad`, run `shard` or `optimize` before `grad`"
+    return why
+
+
 def _require_shardable(model: ir.Model, report: Report) -> None:
     if not heads_of(model):
-        misses = sorted(
-            (
-                each
-                for each in report.declined
-                if not each.lookalike and each.rule not in ("scale", "normalize")
-            ),
-            key=lambda each: each.rule != "lm-head",
-        )
-        reasons = [f"{each.op_type} '{each.node}' was not fused: {each.reason}" for each in misses]
-        why = next(
-            iter([*reasons, *report.notes]),
-            "it needs a MatMul or Gemm whose logits feed only a cross-entropy loss",
-        )
-        if any(f"{value.name}".endswith("_grad") for value in model.graph.outputs):
-            why += ". If this model is from `opfuse grad`, run `shard` or `optimize` before `grad`"
+        why = _why_no_head(model, report)
         raise OpfuseError(f"the model has no head with a loss to shard in its main graph; {why}")
     for node in graphs.all_nodes(model.graph):
         mode = graphs.optional_operand(node, 2)

@@ -78,11 +78,8 @@ class Splitter:
         self._scattered[whole], self._pieces.built[whole, axis] = axis, piece
 
     def _split_head(self, head: FusedNode) -> None:
-        b, (hidden, weight, target), bias = (
-            self._b,
-            (graphs.operand(head.node, i) for i in range(3)),
-            head.inputs[3],
-        )
+        b, bias = self._b, head.inputs[3]
+        hidden, weight, target = (graphs.operand(head.node, index) for index in range(3))
         ranges = vocabulary_ranges(head, self._ranks)
         own = dict(zip(("vocab_start_index", "vocab_end_index"), ranges[self._rank], strict=True))
         operands = hidden, self._pieces.of(weight), target, bias and self._pieces.of(bias)
@@ -125,12 +122,8 @@ class Splitter:
         """Each rank looks up the ids that it has, and gives zeros for the rest."""
         b, table, ids = self._b, graphs.operand(node, 0), graphs.operand(node, 1)
         span, rank = self._pieces.span(table), len(known_shape(ids))
-        owned, rows = locate(
-            b,
-            checked_labels(b, b.cast(ids, INT64), vocabulary_size(table, 0, self._ranks), "token id"),
-            span.start,
-            span.stop,
-        )
+        ids = checked_labels(b, b.cast(ids, INT64), vocabulary_size(table, 0, self._ranks), "token id")
+        owned, rows = locate(b, ids, span.start, span.stop)
         found = b.cast(b.Gather(self._pieces.of(table), rows), FLOAT32)
         own = only_where(b, b.unsqueeze(owned, [rank]), found)
         total = b.reshape(self._summed(node, "embedding", own), b.Shape(own), known_shape(node.outputs[0]))
