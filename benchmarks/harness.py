@@ -18,7 +18,7 @@ import onnxruntime as ort
 import opfuse
 from opfuse.runtime import bfloat16, library
 from opfuse.runtime.memory import peak_bytes
-from opfuse.runtime.runner import interleaved_seconds
+from opfuse.runtime.runner import interleaved_seconds, quiet_options
 from opfuse.verification.comparison import compare
 
 # A small parent, because a child's peak counts from its parent's size.
@@ -38,21 +38,12 @@ def keep_the_heap_warm() -> None:
         ctypes.CDLL(None).mallopt(mmap_max, 0)
 
 
-def options(threads: int) -> ort.SessionOptions:
-    chosen = ort.SessionOptions()
-    chosen.intra_op_num_threads = threads
-    chosen.log_severity_level = 3
-    # An idle session's threads would otherwise spin, and slow the other one.
-    chosen.add_session_config_entry("session.force_spinning_stop", "1")
-    return chosen
-
-
 def session_jobs(
     original: Path, fused: Path, inputs: Mapping[str, Any], threads: int
 ) -> dict[str, Callable[[], Any]]:
     """A run of each model. Their outputs must agree."""
-    stock = ort.InferenceSession(original, options(threads), providers=["CPUExecutionProvider"])
-    ours = opfuse.InferenceSession(fused, options(threads))
+    stock = ort.InferenceSession(original, quiet_options(threads), providers=["CPUExecutionProvider"])
+    ours = opfuse.InferenceSession(fused, quiet_options(threads))
     # ONNX Runtime's own `run` takes no bfloat16 array.
     has_bfloat16 = any(array.dtype.kind == "V" for array in inputs.values())
     run_stock = partial(bfloat16.run, stock) if has_bfloat16 else stock.run

@@ -11,12 +11,13 @@ import numpy as np
 import onnx
 import torch
 import transformers
-from harness import measure_processes, memory, options, print_heading, print_row, race
+from harness import measure_processes, memory, print_heading, print_row, race
 from huggingface_hub import hf_hub_download
 
 import opfuse
 from opfuse.core.facts import Array
 from opfuse.models import causal_lm
+from opfuse.runtime.runner import quiet_options
 
 # The model, its inputs, and PyTorch's loss if it has one.
 Case = tuple[Path, dict[str, Array], float | None]
@@ -123,7 +124,7 @@ def main() -> None:
             )
             error = ""
             if expected_loss is not None:
-                [loss] = opfuse.InferenceSession(fused, options(arguments.threads)).run(None, inputs)
+                [loss] = opfuse.InferenceSession(fused, quiet_options(arguments.threads)).run(None, inputs)
                 error = f"{loss - expected_loss:.0e}"
             job = original, fused, inputs, arguments.threads
             print_row(

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 import onnx
-from harness import keep_the_heap_warm, measure_processes, milliseconds, options, print_heading, print_row
+from harness import keep_the_heap_warm, measure_processes, milliseconds, print_heading, print_row
 
 import opfuse
 from opfuse.models import sites
-from opfuse.runtime.runner import interleaved_seconds
+from opfuse.runtime.runner import interleaved_seconds, quiet_options
 
 PEERS = ("torch eager", "torch.compile", "opfuse.torch", "opfuse grad, in ONNX Runtime")
 
@@ -27,7 +27,7 @@ def step(peer: str, model: Path, sizes: list[int], threads: int) -> Callable[[],
     weight = random.standard_normal((vocabulary, hidden), np.float32)
     weight /= hidden**0.5
     if peer == PEERS[-1]:
-        session = opfuse.InferenceSession(model, options(threads))
+        session = opfuse.InferenceSession(model, quiet_options(threads))
         return partial(session.run, None, {"hidden": x, "labels": labels, "weight": weight})
 
     import torch

@@ -63,7 +63,7 @@ def body(
     if vocab_end_index == WHOLE_VOCABULARY:
         return [maximum, total, pick(target)]
     owned, column = locate(b, target, vocab_start_index, vocab_end_index)
-    return [maximum, total, b.Where(owned, pick(column), b.like(0, total))]
+    return [maximum, total, only_where(b, owned, pick(column))]
 
 
 def compute(logits: Array, target: Array, *, vocab_start_index: int, vocab_end_index: int) -> list[Array]:

@@ -12,7 +12,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from opfuse import optimizer, plugins
+from opfuse import optimizer
 from opfuse.ascend import manifest, mindspore, msopgen, msopst, plugin, scripts, singleop, whole_model
 from opfuse.ascend.chips import Chip, require_chip
 from opfuse.ascend.tensors import NodeSpec, Size, node_specs
@@ -21,7 +21,8 @@ from opfuse.core.io import atomic
 from opfuse.core.io.loading import DATA_FILES, MODEL_FILE
 from opfuse.core.report import Report
 from opfuse.errors import CheckFailedError, OpfuseError
-from opfuse.sharding import manifest as shards
+from opfuse.sharding.manifest import Manifest, as_folder
+from opfuse.sharding.reading import load_ranks
 
 # Contents by path within the folder. A dict or a list is written as JSON.
 Files = dict[str, str | bytes | dict[str, Any] | list[Any] | io.Serialized]
@@ -115,13 +116,11 @@ def _write(folder: Path, files: Files, sources: Sequence[Path]) -> None:
             path.unlink()
 
 
-def _load_ranks(source: io.ModelSource) -> dict[int | None, ir.Model]:
+def _models_by_rank(source: io.ModelSource) -> dict[int | None, ir.Model]:
     """A shard folder's models by rank, or a single model under None."""
-    if (folder := shards.as_folder(source)) is None:
+    if (folder := as_folder(source)) is None:
         return {None: io.load(source)}
-    listing = shards.Manifest.read(folder)
-    listing.check_files(folder, range(listing.ranks))
-    return {rank: io.load(folder / shards.model_name(rank)) for rank in range(listing.ranks)}
+    return dict(enumerate(load_ranks(folder, Manifest.read(folder))))
 
 
 def export_atc(
@@ -137,8 +136,7 @@ def export_atc(
     folder, `ops.json` covers every rank.
     """
     chip = require_chip(soc)
-    plugins.load_installed()
-    models = _load_ranks(source)
+    models = _models_by_rank(source)
     reports = {rank: optimizer.rewrite(model, chip.name) for rank, model in models.items()}
     by_rank = {rank: node_specs(model, dims or {}) for rank, model in models.items()}
     specs = [spec for each in by_rank.values() for spec in each]

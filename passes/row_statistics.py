@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from opfuse.core import graphs, views
+from opfuse.core.adjoints import only_where
 from opfuse.core.builder import Builder
 from opfuse.core.facts import FLOAT32, dtype_of, known_shape
 from opfuse.core.patterns import Match, op
@@ -122,7 +123,7 @@ def fuse_statistics(match: Match, b: Builder) -> Replacement | Declined:
         total = b.Mul(total, b.Pow(b.like(math.e, gap), gap))
         predicted = b.Add(predicted, gap)
         if mask:
-            predicted = b.Where(locate(b, target, mask.start, mask.end)[0], predicted, b.like(0, gap))
+            predicted = only_where(b, locate(b, target, mask.start, mask.end)[0], predicted)
     if stray:
         predicted = b.Sub(b.cast(stray[0], FLOAT32), b.Gather(shift, stray[1]))
 

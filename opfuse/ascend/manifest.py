@@ -19,10 +19,13 @@ PRODUCER = "opfuse atc"
 MAX_ELEMENTS = 2**31 - 1
 NOT_DEPLOYABLE = "not deployable"
 
-C_TYPES = {bool: "bool", int: "int64_t", float: "float"}
 _ACLNN_TYPES = {
-    **{kind.__name__: name for kind, name in C_TYPES.items()},
-    **{"string": "char*", "list_int": "const aclIntArray*", "list_float": "const aclFloatArray*"},
+    "bool": "bool",
+    "int": "int64_t",
+    "float": "float",
+    "string": "char*",
+    "list_int": "const aclIntArray*",
+    "list_float": "const aclFloatArray*",
 }
 
 

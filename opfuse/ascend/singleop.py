@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from opfuse.ascend.tensors import NodeSpec, TensorSpec
 from opfuse.core.facts import FLOAT32
-from opfuse.core.operator import Attribute, FusedNode, Operand, Operator
+from opfuse.core.operator import FusedNode, Operand, Operator
 
 Entry = dict[str, Any]
 
@@ -36,15 +36,9 @@ def _unused_output(slot: Operand, fused: FusedNode) -> TensorSpec:
     return TensorSpec(types.get(slot.dtype, FLOAT32) if isinstance(slot.dtype, str) else slot.dtype, (0,))
 
 
-def attribute_entries(
-    attributes: Mapping[str, Any], operator: Operator | None = None
-) -> list[dict[str, Any]]:
-    """Without the operator, an empty list counts as one of ints."""
-    kinds = {each.name: each.kind for each in operator.attributes} if operator else {}
-    return [
-        {"name": name, "type": kinds.get(name) or Attribute(name, value).kind, "value": value}
-        for name, value in attributes.items()
-    ]
+def attribute_entries(attributes: Mapping[str, Any], operator: Operator) -> list[dict[str, Any]]:
+    kinds = {each.name: each.kind for each in operator.attributes}
+    return [{"name": name, "type": kinds[name], "value": value} for name, value in attributes.items()]
 
 
 def entry_for(spec: NodeSpec, name: str) -> Entry:

@@ -43,25 +43,19 @@ class Originals:
                 f"the pass {rule} folded '{name}' away; optimise with --skip {rule}, or {_USE_THE_ORIGINAL}"
             )
         # First, the readers that only borrow this weight let go of it.
-        for origin in sorted(self._pending, key=lambda each: not each.reader):
-            if origin in self._pending and (origin.name == name or (origin.reader and origin.now == name)):
+        own = [each for each in self._pending if each.name == name or (each.reader and each.now == name)]
+        for origin in sorted(own, key=lambda each: not each.reader):
+            if origin in self._pending:  # restoring an earlier one may have taken it
                 self._pending.remove(origin)
                 self._restore(origin, name)
         if name not in self._values:
             raise OpfuseError(f"the model's record of '{name}' is damaged; {_USE_THE_ORIGINAL}")
-        if twins := [node.outputs[0].name for node in self._values[name].consumers() if self._is_alias(node)]:
+        if twins := [node.outputs[0].name for node in self._values[name].consumers() if _is_alias(node)]:
             self.notes.append(
                 f"The model also reads '{name}' as '{twins[0]}', as exporters do with weights that happen to be "
                 "equal. Its gradient is the sum over all those uses."
             )
         return self._values[name]
-
-    def _is_alias(self, node: ir.Node) -> bool:
-        return (
-            node.graph is not None
-            and graphs.is_op(node, "Identity")
-            and not node.outputs[0].is_graph_output()
-        )
 
     def _restore(self, origin: Origin, wanted: str) -> None:
         stand_in = (
@@ -109,6 +103,10 @@ class Originals:
         )
         if keep:
             provenance.write(self._model, self._pending)
+
+
+def _is_alias(node: ir.Node) -> bool:
+    return node.graph is not None and graphs.is_op(node, "Identity") and not node.outputs[0].is_graph_output()
 
 
 def _undone(stored: ir.TensorProtocol, origin: Origin) -> ir.TensorProtocol:

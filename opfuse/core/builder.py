@@ -22,7 +22,7 @@ from opfuse.core.facts import (
     shape_of,
 )
 from opfuse.core.inference import infer_new_node
-from opfuse.core.operator import DOMAIN, OPERATORS, IllegalOperandsError, Operator
+from opfuse.core.operator import DOMAIN, OPERATORS, Operator
 from opfuse.core.provenance import Origin
 from opfuse.errors import OpfuseError
 
@@ -92,11 +92,9 @@ class Builder:
         """A fused node with every attribute spelled out, and every output that these inputs give."""
         if operator.name not in OPERATORS:
             raise OpfuseError(f"{operator.name} is not registered; pass it to opfuse.plugins.register")
-        try:
+        with operator.named_in_refusals():
             complete = operator.complete(attributes)
             expected = operator.check([None if v is None else facts_of(v) for v in inputs], complete)
-        except IllegalOperandsError as error:
-            raise IllegalOperandsError(f"{operator.name}: {error}") from None
         if self._in_body:
             if operator.body is None:
                 raise OpfuseError(f"a body cannot use {operator.name}, which has no body")

@@ -170,12 +170,12 @@ class Editor:
 
 def _origins(builder: Builder) -> Iterator[provenance.Origin]:
     for _, new, origin in builder.stand_ins:
-        if new in builder.constants:
-            yield from [replace(origin, now=new.name or "")] * graphs.is_used(new)
-            continue
-        for node, index in new.uses():
-            if node in builder.nodes:
-                yield replace(origin, now=new.name or "", reader=node.name or "", index=index)
+        if new not in builder.constants:
+            for node, index in new.uses():
+                if node in builder.nodes:
+                    yield replace(origin, now=new.name or "", reader=node.name or "", index=index)
+        elif graphs.is_used(new):
+            yield replace(origin, now=new.name or "")
 
 
 def _order_after(replacement: Replacement, nodes: list[ir.Node]) -> list[ir.Node] | None:

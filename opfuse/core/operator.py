@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -195,12 +196,18 @@ class Operator:
 
     def __call__(self, *inputs: Array | None, **attributes: Any) -> list[Array]:
         """Check the operands and run the NumPy implementation."""
-        try:
+        with self.named_in_refusals():
             expected = self.check(
                 [None if each is None else Facts.of_array(each) for each in inputs], attributes
             )
             with np.errstate(all="ignore"):
                 return self.results("compute", expected, *self.padded(inputs), **self.complete(attributes))
+
+    @contextlib.contextmanager
+    def named_in_refusals(self) -> Iterator[None]:
+        """For callers that have no node to name."""
+        try:
+            yield
         except IllegalOperandsError as error:
             raise IllegalOperandsError(f"{self.name}: {error}") from None
 

@@ -7,7 +7,7 @@ import os
 import numpy as np
 import onnx_ir as ir
 
-from opfuse import optimizer, plugins
+from opfuse import optimizer
 from opfuse.core import graphs, io, progress, views, weights
 from opfuse.core.facts import MAX_TRACKED_ELEMENTS, facts_of, set_facts
 from opfuse.core.inference.engine import RANDOM_OPS
@@ -75,7 +75,6 @@ def shard(source: io.ModelSource, folder: str | os.PathLike[str], ranks: int) ->
     """Write one model per rank, each with its slice of the head. The source may be fused, unfused or a shard folder."""
     if not isinstance(ranks, int | np.integer) or ranks < 1:
         raise OpfuseError(f"--ranks must be 1 or more, not {ranks!r}")
-    plugins.load_installed()
     progress.step("Reading the model")
     model = load_whole(source)
     _require_shardable(model, optimizer.rewrite(model))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from pathlib import Path
+
 import onnx_ir as ir
 
 from opfuse.core import io, weights
@@ -12,14 +14,18 @@ from opfuse.sharding.manifest import Manifest
 FOLDER = "opfuse.folder"
 
 
+def load_ranks(folder: Path, listing: Manifest) -> list[ir.Model]:
+    listing.check_files(folder, range(listing.ranks))
+    return [io.load(folder / manifest.model_name(rank)) for rank in range(listing.ranks)]
+
+
 def load_whole(source: io.ModelSource) -> ir.Model:
     """A model, or the one that a shard folder was made from."""
     if (folder := manifest.as_folder(source)) is None:
         return io.load(source)
     listing = Manifest.read(folder)
-    listing.check_files(folder, range(listing.ranks))
+    parts = [each.graph.initializers for each in load_ranks(folder, listing)]
     model = io.load(folder / manifest.WHOLE_GRAPH)
-    parts = [io.load(folder / manifest.model_name(rank)).graph.initializers for rank in range(listing.ranks)]
     inputs = {value.name: value for value in model.graph.inputs}
     for each in {each.whole: each for each in listing.layout.weights}.values():
         tensors = [tensor for part in parts if (tensor := part[each.piece].const_value) is not None]

@@ -116,6 +116,7 @@ def write_shards(model: ir.Model, destination: str | os.PathLike[str], ranks: in
     """The model must be fused, and have its facts. Either every file lands, or none."""
     folder = Path(destination)
     first, layout, notes = _rank_model(model, 0, ranks)
+    first_serialized = io.serialize(first)
     stages.of(first, layout)  # fails here, and not when it is run
     heads = [
         {"node": graphs.label(head.node), "vocabulary": vocabulary_ranges(head, ranks)}
@@ -132,19 +133,18 @@ def write_shards(model: ir.Model, destination: str | os.PathLike[str], ranks: in
         files = dict(zip(names, opened, strict=False))
         shared = _DataFile(manifest.SHARED_DATA, files[manifest.SHARED_DATA])
 
-        def write(name: str, content: ir.Model, own: _DataFile) -> None:
-            data = io.serialize(content).to_bytes(
-                lambda blob: (shared if shared.holds(blob) else own).place(blob)
-            )
+        def write(name: str, content: io.Serialized, own: _DataFile) -> None:
+            data = content.to_bytes(lambda blob: (shared if shared.holds(blob) else own).place(blob))
             files[name].write(data)
             stamps[name] = Stamp(len(data), hashlib.sha256(data).hexdigest())
 
-        write(manifest.WHOLE_GRAPH, _without_sliced_weights(model, layout), shared)
+        write(manifest.WHOLE_GRAPH, io.serialize(_without_sliced_weights(model, layout)), shared)
         stamps[manifest.SHARED_DATA] = shared.finish()
         for rank in range(ranks):
             progress.step(f"Writing rank {rank}")
             own = _DataFile(manifest.data_name(rank), files[manifest.data_name(rank)])
-            write(manifest.model_name(rank), _rank_model(model, rank, ranks)[0], own)
+            content = io.serialize(_rank_model(model, rank, ranks)[0]) if rank else first_serialized
+            write(manifest.model_name(rank), content, own)
             stamps[manifest.data_name(rank)] = own.finish()
         listing = Manifest(ranks, layout, heads, replaceable, notes, stamps)
         opened[-1].write(listing.to_json().encode())

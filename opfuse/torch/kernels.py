@@ -10,7 +10,7 @@ import torch
 
 from opfuse.core import dims
 from opfuse.core.facts import BFLOAT16, BOOL, FLOAT16, FLOAT32, INT32, INT64, UINT8, Array, Facts
-from opfuse.core.operator import DOMAIN, DOMAIN_VERSION, IllegalOperandsError, Operator
+from opfuse.core.operator import DOMAIN, DOMAIN_VERSION, Operator
 from opfuse.runtime import direct
 
 _DTYPES = {
@@ -46,10 +46,8 @@ def _facts(tensor: torch.Tensor | None) -> Facts | None:
 
 
 def check(operator: Operator, *inputs: torch.Tensor | None, **attributes: Any) -> list[Facts]:
-    try:
+    with operator.named_in_refusals():
         return operator.check(list(map(_facts, inputs)), attributes)
-    except IllegalOperandsError as error:
-        raise IllegalOperandsError(f"{operator.name}: {error}") from None
 
 
 def run(
