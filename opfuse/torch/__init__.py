@@ -43,7 +43,7 @@ def linear_cross_entropy(
     reduction: str = "mean",
     process_group: torch.distributed.ProcessGroup | None = None,
 ) -> torch.Tensor:
-    """`cross_entropy(F.linear(input, weight, bias), target)`, without ever holding all the logits.
+    """`cross_entropy(F.linear(input, weight, bias), target)`, holding only a block of the logits.
 
     With a `process_group`, `weight` and `bias` are this rank's slices, in rank order and of any sizes. Every rank
     passes the same `input` and `target`, and gets the whole loss and the whole gradient of `input`.

@@ -64,11 +64,12 @@ class _Losses(torch.autograd.Function):  # type: ignore[misc]
         return total.log() - (predicted + (shifts - maximum)).gather(0, owner[None])[0]
 
     @staticmethod
-    @torch.autograd.function.once_differentiable  # type: ignore[untyped-decorator]
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         of_input, *others = primitives.head_gradients(ctx.needs_input_grad[:4], grad, *ctx.saved_tensors)
         if of_input is not None:
-            of_input = torch.from_numpy(ctx.group.all_sum([of_input.float().numpy()])).to(of_input.dtype)
+            # In place, so that it keeps the history that makes a second derivative an error.
+            own = of_input.detach()
+            own.copy_(torch.from_numpy(ctx.group.all_sum([own.float().numpy()])))
         return of_input, *others, None, None
 
 

@@ -224,6 +224,11 @@ for function in linear_cross_entropy, torch.compile(linear_cross_entropy, backen
     wanted = want["y"], want["h_grad"], want["w_grad"].T[own], want["c_grad"][own]
     for got, each in zip((loss, *torch.autograd.grad(loss, (h, w, c))), wanted, strict=True):
         assert_close(got.detach().numpy(), each)
+loss = linear_cross_entropy(h, w, target, c, process_group=group)
+[first] = torch.autograd.grad(loss, h, create_graph=True)
+assert_close(first.detach().numpy(), want["h_grad"])
+with pytest.raises(RuntimeError, match="no autograd formula"):
+    first.square().sum().backward()
 assert linear_cross_entropy(h, w * (np.nan if rank == 1 else 1), target, process_group=group).isnan()
 for message, arguments in {
     "rank 2: .*weight .classes, hidden.": (h, w[:, : 80 - rank // 2], target),
