@@ -93,7 +93,7 @@ def optimize(
         )
         if report is not None:  # it lands only if the model does
             text = result.report.to_json() if report.suffix.lower() == ".json" else result.report.to_html()
-            [file] = stack.enter_context(atomic.replacing(report))
+            file = stack.enter_context(atomic.replacing(report))
             file.write(text.encode(errors="replace"))
             file.flush()
         result.save(output)

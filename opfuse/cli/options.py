@@ -60,8 +60,10 @@ def parse_dims(options: list[str] | None) -> dict[str, int | tuple[int, int]]:
         if found is None:
             raise OpfuseError(f"--dim {option}: write NAME=N or NAME=LOW:HIGH, as in batch=8 or seq=1:512")
         name, low, high = found[1], int(found[2]), int(found[4] or -1)
-        if low < 1 or 0 <= high < low:
-            raise OpfuseError(f"--dim {option}: sizes start at 1, and LOW must not exceed HIGH")
+        if 0 <= high < low or (low < 1 and (not found[3] or high == 0)):
+            raise OpfuseError(
+                f"--dim {option}: a size is 1 or more, though a range may start at 0, and LOW must not exceed HIGH"
+            )
         size = (low, high) if found[3] and low != high else low
         if sizes.setdefault(name, size) != size:
             raise OpfuseError(f"--dim {name} is given twice, with different sizes")

@@ -10,10 +10,11 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from opfuse.core.io import atomic, folders, reads
 from opfuse.errors import OpfuseError
 from opfuse.sharding.layout import Exchange, Layout, Slice
 
-NAME = "manifest.json"
+NAME = folders.MANIFEST
 FORMAT_VERSION = 1
 PRODUCER = "opfuse shard"
 # The whole model without its sliced weights, for `grad` and for sharding anew.
@@ -76,7 +77,11 @@ class Manifest:
 
     @staticmethod
     def read(folder: Path) -> Manifest:
-        path = folder / NAME
+        reads.note(path := folder / NAME)
+        if folders.was_cut_off(folder):
+            raise OpfuseError(
+                f"{folder} was being written when its writer was killed; run that command again"
+            )
         try:
             fields = json.loads(path.read_bytes())
             if fields["producer"] != PRODUCER:
@@ -111,15 +116,20 @@ class Manifest:
         if type(self.ranks) is not int or not 0 < self.ranks == count:
             raise ValueError(f"it has {self.ranks!r} ranks and {count} models")
         required = {WHOLE_GRAPH, *map(model_name, range(count))}
-        if not required <= self.files.keys() <= {*required, SHARED_DATA, *map(data_name, range(count))}:
+        allowed = {*required, SHARED_DATA, *map(data_name, range(count))}
+        if not required <= set(map(atomic.wanted_name, self.files)) <= allowed:
             raise ValueError("it lists other files than a shard folder has")
         if not {each.kind for each in self.layout.exchanges} <= {"all_gather", "all_sum"}:
             raise ValueError("it has an exchange of an unknown kind")
 
     def check_files(self, folder: Path, ranks: Iterable[int]) -> None:
         """Refuse a file of these ranks that is missing, cut short, or from another run of `shard`."""
-        own = (name(rank) for rank in ranks for name in (model_name, data_name))
-        for name in filter(self.files.__contains__, (WHOLE_GRAPH, SHARED_DATA, *own)):
+        needed = {
+            WHOLE_GRAPH,
+            SHARED_DATA,
+            *(name(rank) for rank in ranks for name in (model_name, data_name)),
+        }
+        for name in [each for each in self.files if atomic.wanted_name(each) in needed]:
             path = folder / name
             try:
                 found = Stamp.of(path)

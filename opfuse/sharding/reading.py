@@ -7,6 +7,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from opfuse.core import io, weights
+from opfuse.core.io import folders
 from opfuse.sharding import manifest
 from opfuse.sharding.manifest import Manifest
 
@@ -23,6 +24,7 @@ def load_whole(source: io.ModelSource) -> ir.Model:
     """A model, or the one that a shard folder was made from."""
     if (folder := manifest.as_folder(source)) is None:
         return io.load(source)
+    folders.recover(folder)
     listing = Manifest.read(folder)
     parts = [each.graph.initializers for each in load_ranks(folder, listing)]
     model = io.load(folder / manifest.WHOLE_GRAPH)

@@ -5,19 +5,18 @@ from __future__ import annotations
 import hashlib
 import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
 
 import onnx_ir as ir
 
 from opfuse.core import bodies, graphs, io, progress
 from opfuse.core.inference import infer
 from opfuse.core.inference.declarations import declare
-from opfuse.core.io import atomic
+from opfuse.core.io import atomic, folders
 from opfuse.core.io.blobs import Blob
-from opfuse.core.io.loading import DATA_FILES, MODEL_FILE
+from opfuse.core.io.saving import PAGE_BYTES
 from opfuse.errors import OpfuseError, counted
 from opfuse.runtime import policy
 from opfuse.sharding import manifest, stages
@@ -48,27 +47,58 @@ class Shards:
 
 
 class _DataFile:
-    def __init__(self, name: str, file: BinaryIO) -> None:
-        self._name, self._file, self._digest = name, file, hashlib.sha256()
-        self._offsets: dict[int, int] = {}
-        file.write(bytes(manifest.STAMP_BYTES))
+    def __init__(self, data: atomic.DataFile) -> None:
+        self._data, self._digest = data, hashlib.sha256()
+        self._offsets: dict[Blob, int] = {}
+        data.file.write(bytes(manifest.STAMP_BYTES))
+
+    @property
+    def name(self) -> str:
+        return self._data.path.name
 
     def holds(self, blob: Blob) -> bool:
-        return id(blob) in self._offsets
+        return blob in self._offsets
+
+    def add(self, blob: Blob) -> None:
+        if not self.holds(blob):
+            padding = bytes(-self._data.file.tell() % PAGE_BYTES)
+            self._offsets[blob] = self._data.file.tell() + len(padding)
+            for chunk in itertools.chain([padding], blob.chunks()):
+                self._data.file.write(chunk)
+                self._digest.update(chunk)
 
     def place(self, blob: Blob) -> tuple[str, int]:
-        if not self.holds(blob):
-            self._offsets[id(blob)] = self._file.tell()
-            for chunk in itertools.chain(blob.chunks(), [bytes(-blob.length % manifest.STAMP_BYTES)]):
-                self._file.write(chunk)
-                self._digest.update(chunk)
-        return self._name, self._offsets[id(blob)]
+        return self.name, self._offsets[blob]
 
     def finish(self) -> Stamp:
-        stamp = Stamp(self._file.tell(), self._digest.hexdigest())
-        self._file.seek(0)
-        self._file.write(stamp.sha256.encode())
+        stamp = Stamp(self._data.file.tell(), self._digest.hexdigest())
+        self._data.file.seek(0)
+        self._data.file.write(stamp.sha256.encode())
         return stamp
+
+
+class _Writer:
+    """Writes each graph after its data file. The first one's data serves the later ones too."""
+
+    def __init__(self, folder: folders.Folder) -> None:
+        self._folder = folder
+        self._shared: _DataFile | None = None
+        self.stamps: dict[str, Stamp] = {}
+
+    def write(self, name: str, data_name: str, content: io.Serialized) -> None:
+        path = self._folder.path / name
+        self._folder.check(path)
+        with self._folder.open_data(path.with_name(data_name), path) as data:
+            own = _DataFile(data)
+            shared = self._shared = self._shared or own
+            for blob in content.external_blobs():
+                if not shared.holds(blob):
+                    own.add(blob)
+            stamp = own.finish()
+        graph = content.to_bytes(lambda blob: (shared if shared.holds(blob) else own).place(blob))
+        self._folder.write(name, graph)
+        self.stamps[name] = Stamp(len(graph), hashlib.sha256(graph).hexdigest())
+        self.stamps[own.name] = stamp
 
 
 def _rank_model(whole: ir.Model, rank: int, ranks: int) -> tuple[ir.Model, Layout, list[str]]:
@@ -94,27 +124,28 @@ def _without_sliced_weights(whole: ir.Model, layout: Layout) -> ir.Model:
     return model
 
 
-def _stale_files(folder: Path, model: ir.Model, names: Sequence[str]) -> list[Path]:
-    """What an earlier run wrote here, and this one will not. Nothing else is ever written over."""
+def _listed_earlier(folder: Path) -> Mapping[str, Stamp]:
     try:
-        earlier = Manifest.read(folder).files if (folder / manifest.NAME).exists() else {}
-        taken = [name for name in names if name not in earlier and (folder / name).exists()]
-    except OpfuseError:
-        earlier, taken = {}, [manifest.NAME]
-    if taken:
+        return Manifest.read(folder).files
+    except OpfuseError as error:
         raise OpfuseError(
-            f"cannot write {folder / taken[0]}: it is not from an earlier `opfuse shard`; choose another folder"
-        )
-    sources = [] if FOLDER in model.meta else [model.meta.get(MODEL_FILE), *model.meta.get(DATA_FILES, ())]
-    present = [folder / name for name in earlier if (folder / name).is_file()]
-    if any(file and os.path.samestat(path.stat(), file.status) for path in present for file in sources):
-        raise OpfuseError(f"cannot write {folder}: it holds the input model; choose another folder")
-    return [path for path in present if path.name not in names and Stamp.of(path) == earlier[path.name]]
+            f"cannot write {folder / manifest.NAME}: it is not from an earlier `opfuse shard`; "
+            "choose another folder"
+        ) from error
+
+
+def _keep_replaced_files(folder: folders.Folder) -> None:
+    """A file that no longer matches the earlier manifest is the user's."""
+    if (folder.path / manifest.NAME).exists():
+        written = set(folder.names)
+        for name, stamp in _listed_earlier(folder.path).items():
+            if name not in written and (path := folder.path / name).is_file() and Stamp.of(path) != stamp:
+                folder.keep(name)
 
 
 def write_shards(model: ir.Model, destination: str | os.PathLike[str], ranks: int) -> Shards:
     """The model must be fused, and have its facts. Either every file lands, or none."""
-    folder = Path(destination)
+    path = Path(destination)
     first, layout, notes = _rank_model(model, 0, ranks)
     first_serialized = io.serialize(first)
     stages.of(first, layout)  # fails here, and not when it is run
@@ -124,30 +155,17 @@ def write_shards(model: ir.Model, destination: str | os.PathLike[str], ranks: in
     ]
     sliced = {each.whole for each in layout.weights}
     replaceable = [value.name or "" for value in model.graph.inputs if value.name in sliced]
-    names = [manifest.WHOLE_GRAPH, manifest.SHARED_DATA]
-    names += [name(rank) for rank in range(ranks) for name in (manifest.model_name, manifest.data_name)]
-    paths = [folder / name for name in (*names, manifest.NAME)]
-    stale = _stale_files(folder, model, names)
-    stamps: dict[str, Stamp] = {}
-    with atomic.replacing(*paths) as opened:
-        files = dict(zip(names, opened, strict=False))
-        shared = _DataFile(manifest.SHARED_DATA, files[manifest.SHARED_DATA])
-
-        def write(name: str, content: io.Serialized, own: _DataFile) -> None:
-            data = content.to_bytes(lambda blob: (shared if shared.holds(blob) else own).place(blob))
-            files[name].write(data)
-            stamps[name] = Stamp(len(data), hashlib.sha256(data).hexdigest())
-
-        write(manifest.WHOLE_GRAPH, io.serialize(_without_sliced_weights(model, layout)), shared)
-        stamps[manifest.SHARED_DATA] = shared.finish()
+    sources = io.files_of(model)
+    in_place = FOLDER in model.meta and path.is_dir() and path.samefile(model.meta[FOLDER])
+    with folders.writing(path, _listed_earlier, sources, in_place) as folder:
+        writer = _Writer(folder)
+        whole = io.serialize(_without_sliced_weights(model, layout))
+        writer.write(manifest.WHOLE_GRAPH, manifest.SHARED_DATA, whole)
         for rank in range(ranks):
             progress.step(f"Writing rank {rank}")
-            own = _DataFile(manifest.data_name(rank), files[manifest.data_name(rank)])
             content = io.serialize(_rank_model(model, rank, ranks)[0]) if rank else first_serialized
-            write(manifest.model_name(rank), content, own)
-            stamps[manifest.data_name(rank)] = own.finish()
-        listing = Manifest(ranks, layout, heads, replaceable, notes, stamps)
-        opened[-1].write(listing.to_json().encode())
-    for path in stale:
-        path.unlink(missing_ok=True)
-    return Shards(folder, listing)
+            writer.write(manifest.model_name(rank), manifest.data_name(rank), content)
+        listing = Manifest(ranks, layout, heads, replaceable, notes, writer.stamps)
+        folder.write(manifest.NAME, listing.to_json())
+        _keep_replaced_files(folder)
+    return Shards(path, listing)

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from opfuse.core.facts import BFLOAT16, Array
-from opfuse.core.io import atomic
+from opfuse.core.io import atomic, reads
 from opfuse.errors import OpfuseError
 
 
 def read_npz(path: Path) -> dict[str, Array]:
+    reads.note(path)
     try:
         with zipfile.ZipFile(path) as archive:
             return {
@@ -30,7 +31,7 @@ def read_npz(path: Path) -> dict[str, Array]:
 
 def write_npz(path: Path, arrays: Mapping[str, Any]) -> None:
     """The format has no bfloat16, so that is widened to float32, which is exact."""
-    with atomic.replacing(path) as [file], zipfile.ZipFile(file, "w") as archive:
+    with atomic.replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
             if not isinstance(array, np.ndarray):
                 raise OpfuseError(f"cannot write {path}: the output '{name}' is not a tensor")

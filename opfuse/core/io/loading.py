@@ -14,7 +14,7 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from opfuse.core import graphs, limits, wire
-from opfuse.core.io import formats, protos, stash
+from opfuse.core.io import formats, protos, reads, stash
 from opfuse.core.io.blobs import DeferredTensor, FileRange, OpenFile
 from opfuse.core.names import Names
 from opfuse.core.operator import DOMAIN, DOMAIN_VERSION
@@ -53,7 +53,13 @@ def load(source: ModelSource) -> ir.Model:
     return model
 
 
+def files_of(model: ir.Model) -> list[Path]:
+    """The files that the model was read from."""
+    return [file.path for file in (model.meta.get(MODEL_FILE), *model.meta.get(DATA_FILES, ())) if file]
+
+
 def _open(path: Path) -> OpenFile:
+    reads.note(path)
     try:
         if not stat.S_ISREG(path.stat().st_mode):
             raise OpfuseError("not a regular file")

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import os
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,8 +13,8 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import EncodeError
 
-from opfuse.core import graphs, wire
-from opfuse.core.io import atomic, formats, protos, stash
+from opfuse.core import graphs, signals, wire
+from opfuse.core.io import atomic, formats, protos, reads, stash
 from opfuse.core.io.blobs import Blob, DeferredTensor, FileRange, OpenFile
 from opfuse.core.io.loading import DATA_FILES, IMPLIED_INPUTS, MODEL_FILE
 from opfuse.errors import OpfuseError
@@ -24,7 +23,8 @@ from opfuse.errors import OpfuseError
 MAX_INLINE_BYTES = 2**31 - 2**24
 # Shape inference in other tools cannot read external data, so small tensors stay in the model.
 MIN_EXTERNAL_BYTES = 1024
-_ALIGNMENT = 64
+# ONNX asks for offsets on a page boundary, so that a runtime can map each weight.
+PAGE_BYTES = 4096
 
 
 def serialize(model: ir.Model) -> Serialized:
@@ -76,6 +76,11 @@ class Serialized:
                 protos.make_inline(tensor, b"".join(blob.chunks()))
         return proto
 
+    def external_blobs(self) -> list[Blob]:
+        """The blobs that `to_bytes` asks a place for."""
+        blobs = map(self._blob, protos.tensors(self.skeleton))
+        return [blob for blob in blobs if blob is not None and blob.length >= MIN_EXTERNAL_BYTES]
+
     def to_bytes(self, place: Callable[[Blob], tuple[str, int]]) -> bytes:
         """The model, with each blob at the file name and offset that `place` gives it."""
         proto = self._copy()
@@ -92,7 +97,7 @@ class Serialized:
         if not self.blobs and self.size() <= MAX_INLINE_BYTES:
             yield self.skeleton.SerializeToString()
             return
-        with contextlib.ExitStack() as stack:
+        with signals.cleaning_up(), contextlib.ExitStack() as stack:
             path = self._beside_data(stack)
             if path is None:
                 path = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="opfuse-"))) / "model.onnx"
@@ -125,49 +130,55 @@ class Serialized:
     def save(self, destination: str | os.PathLike[str]) -> None:
         """Write the model. It gets a data file beside it if its source had one, or if it must."""
         path = Path(destination)
+        sources = [file.path for file in self.data_files]
+        if reads.identities([path]) & reads.identities(sources):
+            raise OpfuseError(f"cannot write {path}: it holds the input model's weights")
+        outputs = atomic.Outputs(replaceable=[self.model_file.path] if self.model_file else [])
+        with outputs.landing(path):
+            self.write(outputs, path)
+
+    def write(self, outputs: atomic.Outputs, path: Path) -> None:
+        """As `save`, among other files."""
+        outputs.check(path)
+        chunks: Iterable[bytes]
         if text_format := formats.text_format_for(path):
             if self.size() > MAX_INLINE_BYTES:
                 raise OpfuseError(
                     f"cannot write {path}: the model is too large for a text format; name it .onnx"
                 )
-            atomic.write_bytes(path, formats.to_text(self.to_proto(), text_format))
-            return
-        if not self.data_files and self.size() <= MAX_INLINE_BYTES:
-            with atomic.replacing(path) as [file]:
-                file.writelines(self._inline_chunks())
-            return
-        data_path = self._data_path(path)
+            chunks = [formats.to_text(self.to_proto(), text_format)]
+        elif not self.data_files and self.size() <= MAX_INLINE_BYTES:
+            chunks = self._inline_chunks()
+        else:
+            chunks = [self._write_data(outputs, path).SerializeToString()]
+        with outputs.open(path) as file:
+            file.writelines(chunks)
+
+    def _write_data(self, outputs: atomic.Outputs, path: Path) -> onnx.ModelProto:
+        """Write the data file of the model at `path`, and return the model that names it."""
+        if not formats.is_utf8(path.name):
+            raise OpfuseError(f"cannot write {path}: ONNX needs a name in UTF-8 for the data file")
         proto = self._copy()
-        with atomic.replacing(data_path, path) as [data, file]:
+        places = []
+        with outputs.open_data(path.with_name(f"{path.name}.data"), path) as data:
             for tensor in protos.tensors(proto):
                 blob = self._blob(tensor)
                 length = len(tensor.raw_data) if blob is None else blob.length
                 if length >= MIN_EXTERNAL_BYTES:
-                    data.write(bytes(-data.tell() % _ALIGNMENT))
-                    data.writelines([tensor.raw_data] if blob is None else blob.chunks())
-                    protos.point_at(tensor, data_path.name, data.tell() - length, length)
+                    data.file.write(bytes(-data.file.tell() % PAGE_BYTES))
+                    places.append((tensor, data.file.tell(), length))
+                    data.file.writelines([tensor.raw_data] if blob is None else blob.chunks())
                 elif blob is not None:
                     protos.make_inline(tensor, b"".join(blob.chunks()))
-            file.write(proto.SerializeToString())
+        for tensor, offset, length in places:
+            protos.point_at(tensor, data.path.name, offset, length)
+        return proto
 
     def size(self) -> int:
         # ByteSize fails on a whole message of 2 GiB.
         raw = sum(len(tensor.raw_data) for tensor in protos.tensors(self.skeleton))
         inline = raw if raw > MAX_INLINE_BYTES else self.skeleton.ByteSize()
         return inline + sum(blob.length for blob in self.blobs.values())
-
-    def _data_path(self, path: Path) -> Path:
-        def is_one_of(candidate: Path, files: Sequence[OpenFile | None]) -> bool:
-            return candidate.exists() and any(
-                f and os.path.samestat(candidate.stat(), f.status) for f in files
-            )
-
-        if is_one_of(path, self.data_files):
-            raise OpfuseError(f"cannot write {path}: it holds the input model's weights")
-        in_place = self.model_file is not None and path.absolute() == self.model_file.path
-        suffixes = itertools.chain([".data"], (f".{number}.data" for number in itertools.count(1)))
-        candidates = (path.with_name(path.name + suffix) for suffix in suffixes)
-        return next(each for each in candidates if in_place or not is_one_of(each, self.data_files))
 
     def _inline_chunks(self) -> Iterator[bytes]:
         """The model's bytes. The main graph's initializers go last, each followed by its blob."""
