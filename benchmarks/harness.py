@@ -19,7 +19,7 @@ import opfuse
 from opfuse.runtime import bfloat16, library
 from opfuse.runtime.memory import peak_bytes
 from opfuse.runtime.runner import interleaved_seconds, quiet_options
-from opfuse.verification.comparison import compare
+from opfuse.verification.comparison import Tolerance, compare
 
 # A small parent, because a child's peak counts from its parent's size.
 MEASURE = """
@@ -48,7 +48,7 @@ def session_jobs(
     has_bfloat16 = any(array.dtype.kind == "V" for array in inputs.values())
     run_stock = partial(bfloat16.run, stock) if has_bfloat16 else stock.run
     for want, got in zip(run_stock(None, inputs), ours.run(None, inputs), strict=True):
-        if fault := compare(want, got, 1e-3).fault:
+        if fault := compare(want, got, Tolerance(rtol=2e-2 if want.itemsize == 2 else 1e-3)).fault:
             raise AssertionError(f"an output of {fused} {fault}")
     return {"ONNX Runtime": partial(run_stock, None, inputs), "opfuse": partial(ours.run, None, inputs)}
 

@@ -5,6 +5,7 @@ import functools
 import os
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import onnx
 import onnx_ir as ir
@@ -13,7 +14,6 @@ from opfuse import passes as all_passes
 from opfuse import plugins
 from opfuse.core import bodies, graphs, interface, io, progress, provenance
 from opfuse.core.driver import Driver
-from opfuse.core.facts import Array
 from opfuse.core.inference import infer
 from opfuse.core.io import stash
 from opfuse.core.operator import DOMAIN, fused_nodes
@@ -115,14 +115,17 @@ def optimize(
     passes: Iterable[str] | None = None,
     skip: Iterable[str] = (),
     verify: bool = True,
-    inputs: Mapping[str, Array] | None = None,
+    inputs: Mapping[str, Any] | None = None,
     dims: Mapping[str, int] | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
 ) -> Result:
     """Fuse every site that is proven safe. The source is never changed.
 
     `target` is generic, cpu, or an ATC soc_version. `passes` and `skip` name rules (see `opfuse info`).
     With `verify`, both models run on `inputs`, or on generated ones, and a difference raises
     CheckFailedError. `dims` fixes input dimensions, in the result too, so that more can be proven.
+    `rtol` and `atol` replace the tolerances of verification.
     """
     progress.step("Reading the model")
     model = io.load(path_or_model_proto)
@@ -140,7 +143,10 @@ def optimize(
     elif verify:
         from opfuse import verification  # the only part that needs ONNX Runtime
 
-        report = report.with_verdict(verification.verify_rewrite(path_or_model_proto, model, inputs))
+        tolerance = verification.Tolerance(rtol, atol)
+        report = report.with_verdict(
+            verification.verify_rewrite(path_or_model_proto, model, inputs, tolerance)
+        )
     return Result(model, report)
 
 

@@ -1,7 +1,6 @@
 """Tests for any operator, opfuse's own or a user's."""
 
 import functools
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -21,13 +20,15 @@ from opfuse.core.operator import DOMAIN, DOMAIN_VERSION, OPERATORS, IllegalOpera
 from opfuse.errors import CheckFailedError, OpfuseError, did_you_mean
 from opfuse.runtime import library
 from opfuse.runtime.runner import Runner
-from opfuse.verification.comparison import compare, loosest_tolerance
+from opfuse.verification.comparison import Tolerance, compare, narrowest
 
 __all__ = ["check_op"]
 
 _OPSET = 20
 _SHAPE = (3, 5)
 _ELEMENTS_TRIED = 48
+# A NumPy function may round to 16 bits at every step.
+_RTOL: dict[ir.DataType | None, float] = {ir.DataType.FLOAT16: 1e-2, ir.DataType.BFLOAT16: 5e-2}
 _Inputs = Sequence[Array | None]
 
 
@@ -76,20 +77,6 @@ def _run(model: ir.Model, backend: str, operator: Operator, inputs: _Inputs) -> 
     return list(Runner.of(io.serialize(model), backend)(feed).values())
 
 
-def _magnified(want: Array, got: Array) -> tuple[Array, Array]:
-    """Both times a power of two, so that small results cannot pass for equal."""
-    if not _is_float(want) or got.dtype != want.dtype:
-        return want, got
-    want, got = np.atleast_1d(want), np.atleast_1d(got)
-    wide = want.astype(np.float64)
-    floor = 2.0**-14 if want.dtype == np.float16 else 2.0**-100  # below this, the spacing stays the same
-    power = max(0, -math.frexp(max(floor, np.abs(wide[np.isfinite(wide)]).max(initial=0)))[1])
-    with np.errstate(over="ignore"):
-        return np.ldexp(wide, power).astype(want.dtype), np.ldexp(got.astype(np.float64), power).astype(
-            got.dtype
-        )
-
-
 def _slope(objective: Callable[[float], Array], unit: float) -> tuple[float, float]:
     """The slope at 0 of a sum of terms, and how far off it may be, from the step that suits it best."""
     middle, estimates = objective(0.0), []
@@ -120,7 +107,8 @@ def _slope(objective: Callable[[float], Array], unit: float) -> tuple[float, flo
 
 def _check_results(operator: Operator, inputs: _Inputs, attributes: Mapping[str, Any]) -> None:
     expected = operator(*inputs, **attributes)
-    tolerance = loosest_tolerance(Facts.of_array(each).dtype for each in inputs if each is not None)
+    dtype = narrowest(Facts.of_array(each).dtype for each in (*inputs, *expected) if each is not None)
+    tolerance = Tolerance(_RTOL.get(dtype), through=dtype)
     for backend, what, applies in (
         ("portable", "body", operator.body),
         ("python", "custom op", library.find("bridge")),
@@ -128,7 +116,7 @@ def _check_results(operator: Operator, inputs: _Inputs, attributes: Mapping[str,
     ):
         actual = _run(_model(operator, inputs, attributes), backend, operator, inputs) if applies else []
         for slot, want, got in zip(operator.outputs, expected, actual, strict=False):
-            if fault := compare(*_magnified(want, got), tolerance).fault:
+            if fault := compare(want, got, tolerance).fault:
                 raise CheckFailedError(
                     f"{operator.name}: against its NumPy function, its {what}'s {slot.name} {fault}"
                 )
@@ -151,7 +139,7 @@ def _check_gradient(operator: Operator, inputs: _Inputs, attributes: Mapping[str
     add_gradients(model, "0", [operator.inputs[index].name for index in floats])
     _, *gradients = _run(model, "native" if library.find("kernels") else "portable", operator, inputs)
     wide = [x.astype(np.float64) if x is not None and _is_float(x) else x for x in inputs]
-    tolerance = 0.005 + loosest_tolerance(Facts.of_array(each).dtype for each in floats.values())
+    tolerance = 0.005 + _RTOL.get(narrowest(Facts.of_array(each).dtype for each in floats.values()), 1e-4)
 
     def objective(index: int, place: int, step: float) -> Array:
         moved = np.array(wide[index])

@@ -71,7 +71,7 @@ def test_the_first_site_that_differs_is_named():
     body = """q = Mul(x, s) h = Add(q, zero) r = Relu(h) p = Mul(r, s) a = Add(p, s)
         t = Tanh(a) u = Mul(t, s) y = Add(u, s)"""
     original = model(f"(float[N, 3] x) => (float[N, 3] y) {{ {body} }}", s=normal(3), zero=0 * normal(3))
-    with pytest.raises(opfuse.CheckFailedError, match="first site that differs is Add 'a'"):
+    with pytest.raises(opfuse.CheckFailedError, match="site Add 'a' is off"):
         opfuse.optimize(original)
 
 

@@ -6,12 +6,12 @@ import re
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import onnxruntime as ort
 
 from opfuse.core import io
-from opfuse.core.facts import Array
 from opfuse.errors import OpfuseError
 from opfuse.runtime.session import InferenceSession
 
@@ -20,6 +20,10 @@ _FATAL_ONLY = 4
 
 class RunError(OpfuseError):
     """ONNX Runtime could not load or run a model."""
+
+
+class UnfinishedError(RunError):
+    """A run was stopped because its time was up."""
 
 
 @contextlib.contextmanager
@@ -53,9 +57,35 @@ class Runner:
         with model.loadable() as loadable:
             return Runner(loadable, backend, threads)
 
-    def __call__(self, inputs: Mapping[str, Array]) -> dict[str, Any]:
-        with translated("run the model"):
-            return dict(zip(self._names, self.session.run(None, inputs), strict=True))
+    def __call__(self, inputs: Mapping[str, Any], options: Any = None) -> dict[str, Any]:
+        try:
+            with translated("run the model"):
+                return dict(zip(self._names, self.session.run(None, inputs, options), strict=True))
+        except RunError as error:
+            raise RunError(f"{self._clashing_sizes(inputs)}{error}") from error
+
+    def run(self, inputs: Mapping[str, Any], seconds: float | None = None) -> dict[str, Any]:
+        """Like a call, but a signal such as Ctrl-C stops it, and so does the end of `seconds`."""
+        options = ort.RunOptions()
+        options.log_severity_level = _FATAL_ONLY
+        # Python handles signals only in its main thread, and only while that is not inside ONNX Runtime.
+        with ThreadPoolExecutor(1) as thread:
+            try:
+                return thread.submit(self, inputs, options).result(seconds)
+            except TimeoutError:
+                raise UnfinishedError(f"It was still running after {seconds:.0f} s") from None
+            finally:
+                options.terminate = True
+
+    def _clashing_sizes(self, inputs: Mapping[str, Any]) -> str:
+        """A model may allow two sizes under one name, so this only helps to explain a failure."""
+        seen: dict[str, tuple[str, int]] = {}
+        for each in self.session.get_inputs():
+            for dim, size in zip(each.shape, getattr(inputs.get(each.name), "shape", ()), strict=False):
+                if isinstance(dim, str) and seen.setdefault(dim, (each.name, size))[1] != size:
+                    other, known = seen[dim]
+                    return f"The dimension '{dim}' is {size} in the input '{each.name}' but {known} in '{other}'. "
+        return ""
 
 
 def interleaved_seconds(jobs: Mapping[str, Callable[[], object]], seconds: float = 1.0) -> dict[str, float]:

@@ -1,21 +1,89 @@
 """When two results count as the same."""
 
+import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from numbers import Real
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
-from opfuse.core.facts import BFLOAT16, FLOAT16, FLOAT32, Facts
+from opfuse.core.facts import BFLOAT16, FLOAT16, FLOAT32, Array, Facts
+from opfuse.errors import OpfuseError
 
-# An element may be off by this share of its own size plus the output's typical size.
-TOLERANCES = {ir.DataType.DOUBLE: 1e-9, FLOAT32: 1e-4, FLOAT16: 1e-2, BFLOAT16: 5e-2}
+# An element may be off by this share of its own size plus the result's typical size.
+TOLERANCES = {ir.DataType.DOUBLE: 1e-9, FLOAT32: 1e-4, FLOAT16: 4e-3, BFLOAT16: 3e-2}
+_MOST_SAMPLED = 1 << 16
+
+
+def narrowest(dtypes: Iterable[ir.DataType | None]) -> ir.DataType | None:
+    """The float type that rounds most, if there is any."""
+    floats = [dtype for dtype in dtypes if dtype is not None and dtype in TOLERANCES]
+    return max(floats, key=TOLERANCES.__getitem__, default=None)
+
+
+def _limits(dtype: ir.DataType) -> Any:
+    return ml_dtypes.finfo(dtype.numpy())  # type: ignore[no-untyped-call]
+
+
+def rounding_step(dtype: ir.DataType) -> float:
+    """The distance from 1 to the next number."""
+    return float(_limits(dtype).eps)
+
+
+def typical_size(array: Array) -> float:
+    """The median size of the finite numbers, leaving out zeros and masks such as -1e9."""
+    flat = array.reshape(-1)
+    if flat.size > _MOST_SAMPLED:
+        flat = flat[np.random.default_rng(0).integers(0, flat.size, _MOST_SAMPLED)]
+    sizes = np.unique(np.abs(flat.astype(np.float64)))
+    sizes = sizes[np.isfinite(sizes) & (sizes > 0)]
+    if not sizes.size:
+        return 0.0
+    # Where most elements are masked, the median is a mask too.
+    low, median = np.quantile(sizes, [0.1, 0.5], method="lower")
+    return float(min(median, 100 * low))
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """What a result may be off by. `rtol` and `atol` are the user's, and replace the usual terms."""
+
+    rtol: float | None = None
+    atol: float | None = None
+    # The narrowest float type that the result passed through, if that is not its own.
+    through: ir.DataType | None = None
+
+    def __post_init__(self) -> None:
+        for name, value in ("rtol", self.rtol), ("atol", self.atol):
+            if value is not None and not (isinstance(value, Real) and 0 <= value < math.inf):
+                raise OpfuseError(f"{name} must be a finite number of 0 or more, not {value!r}")
+
+    @property
+    def is_given(self) -> bool:
+        return self.rtol is not None or self.atol is not None
+
+    def passing_through(self, dtype: ir.DataType | None) -> "Tolerance":
+        return replace(self, through=dtype)
+
+    def allowed(self, expected: Array, dtype: ir.DataType) -> Array:
+        """The error that each element of a float result may have."""
+        dtype = narrowest([dtype, self.through]) or dtype
+        relative = TOLERANCES[dtype] if self.rtol is None else self.rtol
+        absolute = self.atol
+        if absolute is None:
+            limits = _limits(dtype)
+            # Near 0, float16 has a fixed step, and kernels may flush the other types.
+            underflow = 2 * limits.smallest_subnormal if dtype == FLOAT16 else limits.tiny
+            absolute = relative * typical_size(expected) + float(underflow)
+        return np.asarray(relative * np.abs(expected) + absolute)
 
 
 @dataclass(frozen=True)
 class Difference:
-    # The largest absolute difference.
+    # The largest absolute difference; infinite where there is no such number.
     worst: float = 0.0
     # What is wrong, if the results are not the same.
     fault: str = ""
@@ -23,32 +91,51 @@ class Difference:
     informative: bool = True
 
 
-def loosest_tolerance(dtypes: Iterable[ir.DataType | None]) -> float:
-    return max((TOLERANCES[dtype] for dtype in dtypes if dtype in TOLERANCES), default=0.0)
+USUAL = Tolerance()
 
 
-def compare(expected: Any, actual: Any, least_tolerance: float = 0.0) -> Difference:
-    """`least_tolerance` is for outputs that were computed in a narrower dtype than their own."""
+def compare(
+    expected: Any, actual: Any, tolerance: Tolerance = USUAL, slack: Array | None = None
+) -> Difference:
+    """Compares tensors, sequences, maps or absent optionals. `slack` adds to each element's tolerance."""
     if isinstance(expected, dict) and isinstance(actual, dict) and expected.keys() == actual.keys():
-        expected, actual = (
-            np.array([each[key] for key in expected], np.float32) for each in (expected, actual)
-        )
+        keys = list(expected)
+        expected = np.array([expected[key] for key in keys], np.float32)
+        actual = np.array([actual[key] for key in keys], np.float32)
     if isinstance(expected, list) and isinstance(actual, list) and len(expected) == len(actual):
-        parts = [compare(*pair, least_tolerance) for pair in zip(expected, actual, strict=True)]
-        return max(
-            parts, key=lambda part: (bool(part.fault), part.worst), default=Difference(informative=False)
+        parts = [compare(want, got, tolerance) for want, got in zip(expected, actual, strict=True)]
+        return Difference(
+            max((part.worst for part in parts), default=0.0),
+            next((part.fault for part in parts if part.fault), ""),
+            any(part.informative for part in parts),
         )
+    if expected is None and actual is None:
+        return Difference(informative=False)
     if not isinstance(expected, np.ndarray) or not isinstance(actual, np.ndarray):
-        same = expected is None and actual is None
-        return Difference(fault="" if same else "is of another kind or length", informative=False)
+        return Difference(np.inf, "is of another kind or length")
     before, after = Facts.of_array(expected), Facts.of_array(actual)
     if (before.dtype, before.shape) != (after.dtype, after.shape):
         return Difference(np.inf, f"is {after}, not {before}")
-    if before.dtype not in TOLERANCES:
-        wrong = np.count_nonzero(expected != actual)
-        fault = f"differs in {wrong} of {expected.size} elements" if wrong else ""
-        return Difference(np.inf if wrong else 0.0, fault, expected.size > 0)
+    if before.dtype is not None and before.dtype in TOLERANCES:
+        return _compare_floats(expected, actual, before.dtype, tolerance, slack)
+    return _compare_exactly(expected, actual, tolerance)
 
+
+def _compare_exactly(expected: Array, actual: Array, tolerance: Tolerance) -> Difference:
+    differs = (expected != actual) & ((expected == expected) | (actual == actual))  # 8-bit floats have NaN
+    if not differs.any():
+        return Difference(informative=expected.size > 0)
+    worst = np.inf
+    if tolerance.atol is not None and expected.dtype.kind in "iu":
+        worst = float(np.abs(expected[differs].astype(object) - actual[differs].astype(object)).max())
+        if worst <= tolerance.atol:
+            return Difference(worst)
+    return Difference(worst, f"differs in {np.count_nonzero(differs)} of {expected.size} elements")
+
+
+def _compare_floats(
+    expected: Array, actual: Array, dtype: ir.DataType, tolerance: Tolerance, slack: Array | None
+) -> Difference:
     wide = np.float64 if expected.itemsize == 8 else np.float32
     want, got = expected.astype(wide, copy=False), actual.astype(wide, copy=False)
     finite = np.isfinite(want)
@@ -57,9 +144,9 @@ def compare(expected: Any, actual: Any, least_tolerance: float = 0.0) -> Differe
     if not finite.any():
         return Difference(informative=False)
     with np.errstate(over="ignore"):
-        error, size = np.abs(got[finite] - want[finite]), np.abs(want[finite])
-    # The median ignores masks of -3e38, which would excuse any error.
-    typical = np.median(size[size > 0]) if size.any() else 0.0
-    allowed = max(TOLERANCES[before.dtype], least_tolerance) * (size + max(float(typical), 1e-2))
+        error = np.abs(got[finite] - want[finite])
+        allowed = tolerance.allowed(want[finite], dtype)
+        if slack is not None:
+            allowed += slack[finite]
     worst = float(error.max())
     return Difference(worst, f"is off by up to {worst:.3g}" if (error > allowed).any() else "")

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 
 from opfuse.core import graphs, weights
+from opfuse.core.facts import facts_of
+from opfuse.core.operator import DOMAIN
 
 _SUBGRAPHS = (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
 
@@ -24,6 +26,14 @@ def _hold_the_same(a: ir.Value, b: ir.Value) -> bool:
     return weights.are_equal(a.const_value, b.const_value)
 
 
+def _surroundings(model: ir.Model) -> object:
+    """What gives the nodes their meaning."""
+    functions = [
+        ir.serde.serialize_function(each) for each in model.functions.values() if each.domain != DOMAIN
+    ]
+    return {domain: version for domain, version in model.opset_imports.items() if domain != DOMAIN}, functions
+
+
 @dataclass
 class Diff:
     # The original's value for each of the fused model's that should equal it.
@@ -37,11 +47,18 @@ class Diff:
     def of(original: ir.Model, fused: ir.Model) -> "Diff":
         diff = Diff()
         diff._pair(original.graph, fused.graph)
+        diff.is_incomplete |= _surroundings(original) != _surroundings(fused)
+        diff.is_incomplete |= any(
+            facts_of(old).contradicts(facts_of(new))
+            for old, new in zip(original.graph.inputs, fused.graph.inputs, strict=False)
+        )
         return diff
 
     def _is_unchanged(self, node: ir.Node, old: ir.Node) -> bool:
+        # A fused node's meaning lies in its function, which may differ.
         return (
-            (node.op_identifier(), node.attributes.keys()) == (old.op_identifier(), old.attributes.keys())
+            node.domain != DOMAIN
+            and (node.op_identifier(), node.attributes.keys()) == (old.op_identifier(), old.attributes.keys())
             and [value and self.twins.get(value, value) for value in node.inputs] == list(old.inputs)
             and [value.name for value in node.outputs] == [value.name for value in old.outputs]
             and all(_same_attribute(each, old.attributes[name]) for name, each in node.attributes.items())

@@ -1,28 +1,33 @@
-"""Compares the whole models if it can, and each rewritten site alone if it cannot."""
+"""Compares the whole models if that proves something, and the rewritten sites alone where it does not."""
 
 import dataclasses
-import functools
-from collections.abc import Mapping, Sequence
-from typing import NoReturn
+from collections.abc import Mapping
+from typing import Any
 
 import onnx_ir as ir
 
 from opfuse import plugins
 from opfuse.core import dims, graphs, interface, io, progress
-from opfuse.core.facts import Array, facts_of
+from opfuse.core.facts import facts_of
 from opfuse.core.inference import infer
-from opfuse.core.inference.declarations import declared
-from opfuse.core.operator import DOMAIN, fused_nodes
+from opfuse.core.operator import fused_nodes
 from opfuse.core.report import Verdict
-from opfuse.errors import BadInputsError, CheckFailedError, OpfuseError
+from opfuse.errors import BadInputsError, CheckFailedError, OpfuseError, counted
 from opfuse.runtime import library
 from opfuse.runtime.memory import available_bytes
-from opfuse.verification import whole_model
-from opfuse.verification.diff import Diff, site_name
-from opfuse.verification.sites import verify_sites
+from opfuse.runtime.runner import RunError
+from opfuse.verification.comparison import Tolerance, compare
+from opfuse.verification.inputs import Feed
+from opfuse.verification.pair import Pair
+from opfuse.verification.reach import hidden_sites
+from opfuse.verification.sensitivity import NudgedOriginal
+from opfuse.verification.sites import SiteResults, check_sites
+from opfuse.verification.whole_model import Comparison, Mismatch, compare_models
 
 # ONNX Runtime holds a weight up to this many times over while it loads.
 _COPIES = 3
+# Every site's inputs are held at once for each of these.
+_MOST_FEEDS_TO_BLAME = 3
 
 
 def _static_bytes(value: ir.Value) -> int:
@@ -42,100 +47,112 @@ def _require_room(model: ir.Model, most_weights: float) -> None:
         raise OpfuseError(f"it has {stored / 2**30:.1f} GiB of weights; `opfuse verify` runs it all the same")
 
 
-def _fixed_sizes(original: ir.Model, fused: ir.Model) -> dict[str, int]:
-    """The original's dynamic dimensions that the fused model has fixed."""
-    return {
-        handle: size
-        for old, new in zip(original.graph.inputs, fused.graph.inputs, strict=False)
-        for dim, size in zip(declared(old).shape or (), declared(new).shape or (), strict=False)
-        if isinstance(size, int) and (handle := dims.handle_of(dim))
-    }
+def _verdict_on_sites(pair: Pair, results: SiteResults, whole: str) -> Verdict:
+    """`whole` says why the whole model proved nothing."""
+    errors = {f"{site.name}": error for site, error in results.errors.items()}
+    if results.unchecked:
+        share = f"{len(results.unchecked)} of {counted(len(pair.diff.sites), 'rewritten result')}"
+        detail = f"{share} could not be checked alone ({results.unchecked[0]}). {whole}"
+        return Verdict("not possible", detail, errors, "sites")
+    if pair.diff.is_incomplete:
+        return Verdict("not possible", f"the models differ in more than sites that can be cut out. {whole}")
+    if not errors:
+        return Verdict("passed", f"the models have the same nodes and weights. {whole}", errors, "sites")
+    amount = f"{counted(len(errors), 'result')}, worst error {max(errors.values()):.2g}"
+    return Verdict("passed", f"each site alone agrees ({amount}). {whole}", errors, "sites")
 
 
-class _Pair:
-    def __init__(self, source: io.ModelSource, fused: ir.Model) -> None:
-        self.source, self.fused = source, fused
+def _by_sites(pair: Pair, why: str) -> Verdict:
+    return _verdict_on_sites(
+        pair, check_sites(pair, pair.diff.sites), f"The whole model was not compared: {why}"
+    )
 
-    @functools.cached_property
-    def original(self) -> ir.Model:
-        model = io.load(self.source)
-        infer(model, _fixed_sizes(model, self.fused))
-        return model
 
-    @functools.cached_property
-    def diff(self) -> Diff:
-        diff = Diff.of(self.original, self.fused)
-        diff.is_incomplete |= _surroundings(self.original) != _surroundings(self.fused)
-        return diff
+def _by_outputs(pair: Pair, comparison: Comparison) -> Verdict:
+    detail = f"the whole model's outputs agree on {comparison.inputs}"
+    results = check_sites(pair, hidden_sites(pair.original, pair.diff, pair.path))
+    if results.errors:
+        detail += f"; {counted(len(results.errors), 'site')} that they may hide agreed alone"
+    if results.unchecked:
+        detail += f"; a site that they may hide could not be checked alone ({results.unchecked[0]})"
+    return Verdict("passed", detail, comparison.errors, "model")
 
-    def check_sites(self, why: str) -> Verdict:
-        return verify_sites(self.original, self.fused, self.diff, why)
 
-    def blame(self, mismatch: whole_model.MismatchError) -> NoReturn:
-        progress.step("Looking for the first site that differs")
-        outer = [site for site in self.diff.sites if site.graph is self.fused.graph]
-        if mismatch.feed and (
-            site := whole_model.first_difference(self.original, self.fused, outer, mismatch.feed)
-        ):
-            raise CheckFailedError(f"{mismatch}; the first site that differs is {site_name(self.diff, site)}")
-        try:
-            self.check_sites("")
-        except CheckFailedError as error:
-            raise CheckFailedError(f"{mismatch}; {error}") from None
-        if own := {
-            each.operator.name for each in fused_nodes(self.fused.graph) if not each.operator.built_in
-        }:
-            raise CheckFailedError(f"{mismatch}; test {', '.join(sorted(own))} with opfuse.testing.check_op")
-        raise CheckFailedError(
-            f"{mismatch}; no site differs by itself on the native kernels. If the model magnifies rounding, as an "
-            "ArgMax of 16-bit floats does, leave the pass out with --skip, or accept it with --no-verify"
+def unexplained(pair: Pair, comparison: Comparison, errors: Mapping[ir.Value, float]) -> Mismatch | None:
+    """The first mismatch that is more than the original makes of rounding at the sites, given their `errors`."""
+    first = comparison.mismatches[0]
+    if pair.tolerance.is_given or not first.output:
+        return first
+    progress.step("Measuring how the original magnifies rounding")
+    twins = {pair.diff.twins[site]: errors.get(site, 0.0) for site in pair.diff.sites}
+    try:
+        nudged = NudgedOriginal(pair.original, twins, pair.path)
+    except RunError:
+        return first
+    sample, results = None, []
+    for mismatch in comparison.mismatches:
+        if mismatch.sample is not sample:
+            sample, results = mismatch.sample, nudged.results(mismatch.sample.feed, comparison.patience)
+        expected = mismatch.sample.expected[mismatch.output]
+        moved = max((compare(expected, each[mismatch.output]).worst for each in results), default=0.0)
+        if mismatch.worst > 2 * moved:
+            return mismatch
+    return None
+
+
+def _after_mismatch(pair: Pair, comparison: Comparison) -> Verdict:
+    """Blames a site, or finds that each is right and that the model itself magnifies their rounding."""
+    first = comparison.mismatches[0]
+    failed = list(dict.fromkeys(mismatch.sample for mismatch in comparison.mismatches))
+    try:
+        results = check_sites(
+            pair, pair.diff.sites, [sample.feed for sample in failed[:_MOST_FEEDS_TO_BLAME]]
         )
-
-    def _check_subgraphs(self) -> str:
-        """A run may never enter a branch, so the sites in subgraphs are also checked alone."""
-        if len(list(graphs.graphs_within(self.fused.graph))) == 1:
-            return ""
-        inner = [site for site in self.diff.sites if site.graph is not self.fused.graph]
-        verdict = verify_sites(self.original, self.fused, Diff(self.diff.twins, inner), "") if inner else None
-        return (
-            "; a site in a subgraph could not be checked alone"
-            if verdict and verdict.status != "passed"
-            else ""
-        )
-
-    def verify(
-        self, inputs: Mapping[str, Array] | None, most_weights: float, backends: Sequence[str]
-    ) -> Verdict:
-        given = None if inputs is None else interface.conform(self.fused, inputs)
-        try:
-            _require_room(self.fused, most_weights)
-            agreement = whole_model.compare_models(self.source, self.fused, given, backends)
-        except whole_model.MismatchError as mismatch:
-            self.blame(mismatch)
-        except BadInputsError:
-            raise
-        except OpfuseError as error:
-            return self.check_sites(str(error))
-        if not agreement.is_complete:
-            return self.check_sites("an output held no finite number")
-        detail = f"the whole model's outputs agree on {agreement.inputs(given)}{self._check_subgraphs()}"
-        return Verdict("passed", detail, agreement.errors, "model")
+    except CheckFailedError as error:
+        raise CheckFailedError(f"{first.message}; {error}") from None
+    if mismatch := unexplained(pair, comparison, results.errors):
+        raise CheckFailedError(f"{mismatch.message}; {_advice(pair, results)}")
+    return _verdict_on_sites(
+        pair,
+        results,
+        f"The whole model proves nothing: {first.message}, but the original moves as far when only the last "
+        "bits of those results change",
+    )
 
 
-def _surroundings(model: ir.Model) -> object:
-    """What gives the nodes their meaning."""
-    functions = [
-        ir.serde.serialize_function(each) for each in model.functions.values() if each.domain != DOMAIN
-    ]
-    return {domain: version for domain, version in model.opset_imports.items() if domain != DOMAIN}, functions
+def _advice(pair: Pair, results: SiteResults) -> str:
+    if own := {each.operator.name for each in fused_nodes(pair.fused.graph) if not each.operator.built_in}:
+        return f"test {', '.join(sorted(own))} with opfuse.testing.check_op"
+    if results.unchecked:
+        return f"the fault may lie in a site that could not be checked alone ({results.unchecked[0]})"
+    if pair.diff.is_incomplete:
+        return "the models differ outside the rewritten sites"
+    return "no site differs by itself. Leave passes out with --skip, or set what you accept with --rtol and --atol"
+
+
+def _verify(pair: Pair, inputs: Feed | None, most_weights: float) -> Verdict:
+    given = None if inputs is None else interface.conform(pair.fused, inputs)
+    try:
+        _require_room(pair.fused, most_weights)
+        comparison = compare_models(pair, given)
+    except BadInputsError:
+        raise
+    except OpfuseError as error:
+        return _by_sites(pair, str(error))
+    if comparison.mismatches:
+        return _after_mismatch(pair, comparison)
+    return _by_sites(pair, comparison.gap) if comparison.gap else _by_outputs(pair, comparison)
 
 
 def _backends(model: ir.Model, with_functions: bool = False) -> list[str]:
     operators = [fused.operator for fused in fused_nodes(model.graph)]
+    backends = ["native"]
     # The native back end runs a user's body, which leaves the NumPy function unchecked.
-    python = library.find("bridge") and any(each.body and not each.built_in for each in operators)
-    portable = with_functions and operators and all(each.body for each in operators)
-    return ["native", *["python"] * bool(python), *["portable"] * bool(portable)]
+    if library.find("bridge") and any(each.body and not each.built_in for each in operators):
+        backends.append("python")
+    if with_functions and operators and all(each.body for each in operators):
+        backends.append("portable")
+    return backends
 
 
 def require_same_interface(original: ir.Model, fused: ir.Model) -> None:
@@ -147,25 +164,34 @@ def require_same_interface(original: ir.Model, fused: ir.Model) -> None:
             )
 
 
-def verify_rewrite(source: io.ModelSource, fused: ir.Model, inputs: Mapping[str, Array] | None) -> Verdict:
+def verify_rewrite(
+    source: io.ModelSource, fused: ir.Model, inputs: Feed | None, tolerance: Tolerance
+) -> Verdict:
     """For `optimize`, which should not take gigabytes unless it is given inputs to run."""
-    return _Pair(source, fused).verify(inputs, 2**31 if inputs is None else float("inf"), _backends(fused))
+    pair = Pair(source, fused, tolerance, _backends(fused))
+    return _verify(pair, inputs, 2**31 if inputs is None else float("inf"))
 
 
 def verify(
     original: io.ModelSource,
     fused: io.ModelSource,
-    inputs: Mapping[str, Array] | None = None,
+    inputs: Mapping[str, Any] | None = None,
     dims: Mapping[str, int] | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
 ) -> Verdict:
-    """Compare two models. Raises CheckFailedError if they differ; the verdict says if they could not be compared."""
+    """Compare two models. Raises CheckFailedError if they differ; the verdict says if they could not be compared.
+
+    With `rtol` or `atol`, an element may be off by `atol + rtol * abs(expected)` and no more.
+    """
     plugins.load_installed()
-    pair = _Pair(original, io.load(fused))
-    interface.fix_dimensions(pair.fused, dims or {})
-    infer(pair.fused)
-    require_same_interface(pair.original, pair.fused)
+    model = io.load(fused)
+    interface.fix_dimensions(model, dims or {})
+    infer(model)
     # A stored model's function bodies may be anybody's, so they are run too.
-    verdict = pair.verify(inputs, float("inf"), _backends(pair.fused, with_functions=True))
-    if narrowed := [f"{name}={size}" for name, size in _fixed_sizes(pair.original, pair.fused).items()]:
+    pair = Pair(original, model, Tolerance(rtol, atol), _backends(model, with_functions=True))
+    require_same_interface(pair.original, model)
+    verdict = _verify(pair, inputs, float("inf"))
+    if narrowed := [f"{name}={size}" for name, size in pair.fixed_sizes.items()]:
         verdict = dataclasses.replace(verdict, detail=f"{verdict.detail}; only for {', '.join(narrowed)}")
     return verdict

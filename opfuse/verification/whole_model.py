@@ -1,129 +1,101 @@
 """Runs both models on the same inputs and compares every output."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+import functools
+import itertools
+import time
+from dataclasses import dataclass, field
 
-import onnx_ir as ir
-
-from opfuse.core import interface, io, progress
-from opfuse.core.facts import Array
-from opfuse.core.operator import fused_nodes
-from opfuse.errors import BadInputsError, CheckFailedError, OpfuseError, counted
+from opfuse.core import graphs, interface, io, progress
+from opfuse.errors import BadInputsError, OpfuseError, counted
 from opfuse.runtime.runner import RunError, Runner
-from opfuse.verification.comparison import compare, loosest_tolerance
-from opfuse.verification.inputs import TRIALS, generate
+from opfuse.verification import samples
+from opfuse.verification.comparison import compare
+from opfuse.verification.inputs import Feed, Inputs, with_other_weights
+from opfuse.verification.pair import Pair, on_backend
+from opfuse.verification.samples import Run, Sample
 
-Feed = Mapping[str, Array]
-_SAMPLES = 2
-
-
-class MismatchError(CheckFailedError):
-    def __init__(self, message: str, feed: Feed | None = None) -> None:
-        super().__init__(message)
-        self.feed = feed
+# A Loop may never end on inputs that it was not meant for.
+LOOP_SECONDS = 10.0
 
 
 @dataclass(frozen=True)
-class Agreement:
-    samples: int
-    # The worst error of each output that held a finite number.
-    errors: dict[str, float]
-    is_complete: bool
-
-    def inputs(self, given: Feed | None) -> str:
-        return "the given inputs" if given is not None else counted(self.samples, "generated input")
+class Mismatch:
+    message: str
+    sample: Sample
+    # Empty if the fused model did not run at all.
+    output: str = ""
+    worst: float = float("inf")
 
 
-def _samples(original: Runner, fused: ir.Model) -> list[tuple[Feed, dict[str, Any]]]:
-    samples: dict[int, tuple[Feed, dict[str, Any]]] = {}
-    failure: OpfuseError | None = None
-    for seed, trial in enumerate(TRIALS):
-        if trial.size not in samples and len(samples) < _SAMPLES:
-            try:
-                feed = generate(interface.required_inputs(fused), trial, seed)
-                samples[trial.size] = feed, original(feed)
-            except OpfuseError as error:
-                failure = failure or error
-    if not samples:
-        raise RunError(f"the original does not run on generated inputs, so pass real ones. {failure}")
-    return list(samples.values())
+@dataclass
+class Comparison:
+    """What running both models showed."""
+
+    inputs: str
+    # How long a further run of either model may take, if it could go on for ever.
+    patience: float | None
+    # The worst error of each output that could be compared.
+    errors: dict[str, float] = field(default_factory=dict)
+    mismatches: list[Mismatch] = field(default_factory=list)
+    # Why some output showed nothing.
+    gap: str = ""
 
 
-def _given_sample(original: Runner, feed: Feed) -> tuple[Feed, dict[str, Any]]:
-    try:
-        return feed, original(feed)
-    except RunError as error:
-        raise BadInputsError(f"the original fails on these inputs. {error}") from error
+def _samples(pair: Pair, original: Runner, given: Feed | None) -> list[Sample]:
+    run = functools.partial(original.run, seconds=LOOP_SECONDS if pair.has_loop else None)
+    if given is not None:
+        try:
+            first = Sample(given, original.run(given))
+        except RunError as error:
+            raise BadInputsError(f"the original fails on these inputs. {error}") from error
+        return [first, *samples.accepted(run, with_other_weights(pair.original, given))]
+    required = interface.required_inputs(pair.original)
+    inputs = Inputs(required, graphs.all_nodes(pair.original.graph), pair.fused.graph.inputs)
+    usual = samples.generated(run, inputs)
+    feed = usual[-1].feed
+    others = itertools.chain(inputs.variations(feed), with_other_weights(pair.original, feed))
+    return usual + samples.accepted(run, others)
 
 
-def _least_tolerance(model: ir.Model) -> float:
-    dtypes = {facts.dtype for fused in fused_nodes(model.graph) for facts in fused.input_facts if facts}
-    return loosest_tolerance(dtypes)
-
-
-def compare_models(
-    source: io.ModelSource,
-    fused: ir.Model,
-    given: Feed | None,
-    backends: Sequence[str],
-    stand_in: Callable[[Feed], dict[str, Any]] | None = None,
-) -> Agreement:
-    """Raises MismatchError if an output differs, and another OpfuseError if the original is no yardstick.
-
-    A `stand_in` runs in place of the fused model.
-    """
+def compare_models(pair: Pair, given: Feed | None, stand_in: Run | None = None) -> Comparison:
+    """Raises OpfuseError if the original is no yardstick. A `stand_in` runs in place of the fused model."""
     progress.step("Running the original")
-    original = Runner(source)
-    samples = _samples(original, fused) if given is None else [_given_sample(original, given)]
-    again = original(samples[0][0])
+    original = Runner(pair.source)
+    started = time.monotonic()
+    cases = _samples(pair, original, given)
+    patience = LOOP_SECONDS + 10 * (time.monotonic() - started) if pair.has_loop else None
+    again = original.run(cases[0].feed, patience)
     del original  # one model in memory at a time
-    if any(compare(value, again[name]).fault for name, value in samples[0][1].items()):
+    steady = [name for name, value in cases[0].expected.items() if not compare(value, again[name]).fault]
+    if not steady:
         raise OpfuseError("the original gives other results each time that it runs")
 
     progress.step("Running the fused model")
-    tolerance = _least_tolerance(fused)
-    errors: dict[str, float] = {}
-    for backend in backends:
-        where = {"python": " on the python back end", "portable": " in stock ONNX Runtime"}.get(backend, "")
-        try:
-            result = stand_in or Runner.of(io.serialize(fused), backend)
-            outputs = [result(feed) for feed, _ in samples]
-        except RunError as error:
-            raise MismatchError(f"the original runs but the fused model does not{where}. {error}") from error
-        del result
-        for (feed, expected), actual in zip(samples, outputs, strict=True):
-            for name, value in actual.items():
-                difference = compare(expected[name], value, tolerance)
-                if difference.fault:
-                    raise MismatchError(f"the fused model's output '{name}' {difference.fault}{where}", feed)
-                if difference.informative:
-                    errors[name] = max(errors.get(name, 0.0), difference.worst)
-    return Agreement(len(samples), errors, len(errors) == len(again))
-
-
-def first_difference(
-    original: ir.Model, fused: ir.Model, sites: Sequence[ir.Value], feed: Feed
-) -> ir.Value | None:
-    """The first of these values of the main graph that differs, with all of them made outputs."""
-
-    def run(model: ir.Model) -> dict[str, Any]:
-        serialized = io.serialize(model)
-        outputs = serialized.skeleton.graph.output
-        for name in {site.name for site in sites} - {each.name for each in outputs}:
-            outputs.add(name=name)
-        return Runner.of(serialized)(feed)
-
-    try:
-        expected, actual = run(original), run(fused)
-    except OpfuseError:
-        return None
-    tolerance = _least_tolerance(fused)
-    return next(
-        (
-            site
-            for site in sites
-            if compare(expected[f"{site.name}"], actual[f"{site.name}"], tolerance).fault
-        ),
-        None,
+    found = Comparison(
+        counted(len(cases), "generated input") if given is None else "the given inputs", patience
     )
+    for backend in pair.backends:
+        case = cases[0]
+        try:
+            run = stand_in or functools.partial(
+                Runner.of(io.serialize(pair.fused), backend).run, seconds=patience
+            )
+            for case in cases:
+                actual = run(case.feed)
+                for name in steady:
+                    difference = compare(case.expected[name], actual[name], pair.tolerances[name])
+                    if difference.fault:
+                        message = f"the fused model's output '{name}' {difference.fault}{on_backend(backend)}"
+                        found.mismatches.append(Mismatch(message, case, name, difference.worst))
+                    elif difference.informative:
+                        found.errors[name] = max(found.errors.get(name, 0.0), difference.worst)
+            del run
+        except RunError as error:
+            message = f"the original runs but the fused model does not{on_backend(backend)}. {error}"
+            found.mismatches.insert(0, Mismatch(message, case))
+            break
+    if len(steady) < len(again):
+        found.gap = "the original gives other results each time that it runs"
+    elif len(found.errors) < len(again):
+        found.gap = "an output held no finite number"
+    return found

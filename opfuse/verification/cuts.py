@@ -1,0 +1,133 @@
+"""Cuts a rewritten site out of both models, as two small models with the same inputs."""
+
+from collections.abc import Callable, Collection, Iterable
+
+import onnx_ir as ir
+
+from opfuse.core import graphs, io
+from opfuse.core.facts import dtype_of, facts_of
+from opfuse.core.inference.declarations import declare
+from opfuse.core.inference.engine import RANDOM_OPS
+from opfuse.core.operator import DOMAIN
+from opfuse.errors import OpfuseError
+from opfuse.runtime.memory import available_bytes
+from opfuse.verification.diff import Diff
+
+_NEARBY_NODES = 48
+
+
+def _can_run(value: ir.Value) -> bool:
+    node = value.producer()
+    return (
+        node is not None
+        and node.domain in ("", DOMAIN)
+        and node.op_type not in RANDOM_OPS
+        and not list(graphs.subgraphs(node))
+    )
+
+
+def _cone(result: ir.Value, is_cut: Callable[[ir.Value], bool]) -> tuple[list[ir.Node], list[ir.Value]]:
+    """The nodes that compute the result, and the values at which that stops."""
+    nodes: dict[ir.Node, None] = {}
+    leaves, pending = [], [result]
+    seen = {result}
+    while pending:
+        value = pending.pop()
+        node = value.producer()
+        if node is None or (value is not result and is_cut(value)):
+            leaves.append(value)
+        else:
+            nodes[node] = None
+            fresh = [each for each in dict.fromkeys(node.inputs) if each is not None and each not in seen]
+            seen.update(fresh)
+            pending.extend(fresh)
+    return list(nodes), leaves
+
+
+def _between(value: ir.Value, others: Collection[ir.Value]) -> list[ir.Value]:
+    """If the value is computed from one of the others nearby, the values on the way, itself included."""
+    paths = [[value]]
+    for path in paths:
+        node = path[-1].producer()
+        if node is None or not _can_run(path[-1]) or node.op_type == "Shape" or len(paths) > _NEARBY_NODES:
+            continue
+        if any(each in others for each in node.inputs):
+            return path
+        paths.extend([*path, each] for each in node.inputs if each and not facts_of(each).constant)
+    return []
+
+
+class Cut:
+    """Both versions of a site, from the values that they share."""
+
+    def __init__(self, diff: Diff, site: ir.Value, shared: Collection[ir.Value]) -> None:
+        self.site, self.twin = site, diff.twins[site]
+        # The original's values that stay inside: one version may read what the other works out itself.
+        inside: set[ir.Value] = set()
+
+        def is_cut(value: ir.Value) -> bool:
+            dtype = dtype_of(value)
+            # Shapes, indices and masks only make sense together, so they are computed, not made up.
+            is_data = dtype is not None and dtype.is_floating_point() and not facts_of(value).constant
+            return value in shared and (not _can_run(value) or (is_data and value not in inside))
+
+        while True:
+            self.old = _cone(diff.twins[site], is_cut)
+            self.new = _cone(site, lambda value: value in diff.twins and is_cut(diff.twins[value]))
+            leaves = [*self.old[1], *(diff.twins.get(value, value) for value in self.new[1])]
+            self.inputs = [value for value in dict.fromkeys(leaves) if not facts_of(value).constant]
+            more = {each for value in self.inputs for each in _between(value, self.inputs)}
+            if more <= inside:
+                break
+            inside |= more
+
+    def before(self, original: ir.Model) -> io.Serialized:
+        return _as_model(original, self.twin, *self.old)
+
+    def after(self, fused: ir.Model) -> io.Serialized:
+        return _as_model(fused, self.site, *self.new)
+
+
+def _as_model(
+    like: ir.Model, result: ir.Value, nodes: Iterable[ir.Node], leaves: Iterable[ir.Value]
+) -> io.Serialized:
+    copies: dict[ir.Value | None, ir.Value | None] = {None: None}
+
+    def copy(value: ir.Value) -> ir.Value:
+        new = copies[value] = ir.Value(name=value.name)
+        new.meta.update(value.meta)
+        return new
+
+    inputs: list[ir.Value] = []
+    stored: list[ir.Value] = []
+    for leaf in leaves:
+        new = copy(leaf)
+        declare(new)
+        if facts_of(leaf).constant:
+            new.const_value = leaf.const_value
+        (stored if facts_of(leaf).constant else inputs).append(new)
+    outputs = {node: [copy(value) for value in node.outputs] for node in nodes}
+    body = [
+        ir.Node(
+            node.domain,
+            node.op_type,
+            [copies[each] for each in node.inputs],
+            node.attributes.values(),
+            overload=node.overload,
+            outputs=made,
+        )
+        for node, made in outputs.items()
+    ]
+    last = copies[result]
+    assert last is not None
+    for value in [last, *(value for node in body if node.domain == DOMAIN for value in node.outputs)]:
+        declare(value)
+    imports = {domain: version for domain, version in like.opset_imports.items() if domain in ("", DOMAIN)}
+    graph = ir.Graph(inputs, [last], nodes=body, initializers=stored, opset_imports=imports, name="site")
+    graphs.sort(graph)
+    called = {node.op_identifier() for node in body}
+    functions = [function for key, function in like.functions.items() if key in called]
+    serialized = io.serialize(ir.Model(graph, ir_version=max(like.ir_version, 4), functions=functions))
+    if 4 * serialized.size() > available_bytes():
+        raise OpfuseError("its weights are too large for memory")
+    return serialized

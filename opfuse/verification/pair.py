@@ -1,0 +1,54 @@
+"""The two models that are compared, and what every check needs to know of them."""
+
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from opfuse.core import dims, graphs, io
+from opfuse.core.inference import infer
+from opfuse.core.inference.declarations import declared
+from opfuse.verification.comparison import Tolerance
+from opfuse.verification.diff import Diff
+from opfuse.verification.reach import narrowest_on_path
+
+
+def on_backend(backend: str) -> str:
+    """The end of a message."""
+    return {"python": " on the python back end", "portable": " in stock ONNX Runtime"}.get(backend, "")
+
+
+def _fixed_sizes(original: ir.Model, fused: ir.Model) -> dict[str, int]:
+    return {
+        handle: size
+        for old, new in zip(original.graph.inputs, fused.graph.inputs, strict=False)
+        for dim, size in zip(declared(old).shape or (), declared(new).shape or (), strict=False)
+        if isinstance(size, int) and (handle := dims.handle_of(dim))
+    }
+
+
+class Pair:
+    def __init__(
+        self,
+        source: io.ModelSource,
+        fused: ir.Model,
+        tolerance: Tolerance,
+        backends: Sequence[str] = ("native",),
+    ) -> None:
+        self.source, self.fused, self.tolerance, self.backends = source, fused, tolerance, backends
+        self.original = io.load(source)
+        # The original's dynamic dimensions that the fused model has fixed.
+        self.fixed_sizes = _fixed_sizes(self.original, fused)
+        infer(self.original, self.fixed_sizes)
+        self.diff = Diff.of(self.original, fused)
+        self.path = narrowest_on_path(self.original, self.diff)
+        self.tolerances = {
+            f"{output.name}": tolerance.passing_through(self.path.get(output))
+            for output in self.original.graph.outputs
+        }
+        nodes = (
+            node
+            for model in (self.original, fused)
+            for root in graphs.roots(model)
+            for node in graphs.all_nodes(root)
+        )
+        self.has_loop = any(graphs.is_op(node, "Loop") for node in nodes)
