@@ -5,12 +5,14 @@ import onnx_ir as ir
 from opfuse.core import dims
 from opfuse.core.builder import Builder
 from opfuse.core.dims import Dim
-from opfuse.core.facts import BFLOAT16, FLOAT16, FLOAT32, Facts
+from opfuse.core.facts import BFLOAT16, FLOAT16, FLOAT32, Facts, dtype_of
 from opfuse.core.operator import Family, require
 
 HEAD_CHIPS = {family: {"T": (FLOAT16, BFLOAT16)} for family in (Family.A2, Family.A3)}
 # How many logits the NumPy implementations hold.
 LOGITS_AT_ONCE = 1 << 22
+# A key in the `meta` of a Gemm whose operands are float32 only because `project` cast them.
+WIDENED_HEAD = "opfuse.widened_head"
 
 
 def head_sizes(hidden: Facts, weight: Facts, bias: Facts | None) -> tuple[Dim, Dim]:
@@ -34,7 +36,9 @@ def head_sizes(hidden: Facts, weight: Facts, bias: Facts | None) -> tuple[Dim, D
 def project(b: Builder, hidden: ir.Value, weight: ir.Value, bias: ir.Value | None) -> ir.Value:
     """The float32 logits."""
     wide = [b.cast(each, FLOAT32) for each in (hidden, weight, bias) if each is not None]
-    return b.Gemm(*wide, transB=1)
+    logits = b.Gemm(*wide, transB=1)
+    b.nodes[-1].meta[WIDENED_HEAD] = dtype_of(hidden) != FLOAT32
+    return logits
 
 
 def through_head(b: Builder, of_logits: ir.Value, hidden: ir.Value, weight: ir.Value) -> list[ir.Value]:

@@ -144,7 +144,7 @@ def example(
     *optional: Array | None,
     **attributes: float,
 ) -> tuple[list[Array | None], dict[str, float]]:
-    maximum, total, softmax, bias = optional
+    *_, softmax, bias = optional
     rows = len(hidden)
     hidden = (hidden / hidden.shape[1] ** 0.5).astype(weight.dtype)
     logits = hidden.astype(np.float32) @ weight.astype(np.float32).T
@@ -156,8 +156,9 @@ def example(
         weight,
         masked if mask.dtype == bool else np.packbits(masked, bitorder="little"),
         np.where(masked, 0, random.integers(0, len(weight), rows)).astype(target.dtype),
-        None if maximum is None else logits.max(axis=1),
-        None if total is None else powers.sum(axis=1),
+        # Given beside a softmax too, since msopst cannot skip an input.
+        logits.max(axis=1),
+        powers.sum(axis=1),
         None if softmax is None else powers / powers.sum(axis=1, keepdims=True),
         bias,
     ], attributes

@@ -20,6 +20,7 @@ from opfuse.core.operator import Attribute, Operand, Operator, register, require
 from opfuse.core.patterns import Var, op
 from opfuse.custom_ops import online_max_sum
 from opfuse.custom_ops._head import HEAD_CHIPS, LOGITS_AT_ONCE, through_head
+from opfuse.custom_ops._head import WIDENED_HEAD as WIDENED_HEAD
 from opfuse.custom_ops._head import head_sizes as head_sizes
 from opfuse.custom_ops._head import project as project
 from opfuse.custom_ops.linear_cross_entropy_loss_grad import LINEAR_CROSS_ENTROPY_LOSS_GRAD

@@ -13,7 +13,17 @@ from typing import Any
 import onnx_ir as ir
 
 from opfuse import optimizer
-from opfuse.ascend import manifest, mindspore, msopgen, msopst, plugin, scripts, singleop, whole_model
+from opfuse.ascend import (
+    input_shapes,
+    manifest,
+    mindspore,
+    msopgen,
+    msopst,
+    plugin,
+    scripts,
+    singleop,
+    whole_model,
+)
 from opfuse.ascend.chips import Chip, require_chip
 from opfuse.ascend.tensors import NodeSpec, Size, node_specs
 from opfuse.core import io
@@ -44,17 +54,27 @@ class Export:
     def node_count(self) -> int:
         return sum("entry" in node for node in self.manifest["nodes"])
 
+    @property
+    def has_whole_model(self) -> bool:
+        return scripts.WHOLE_MODEL_SCRIPT in self.manifest["files"]
+
     def compile(self) -> None:
-        """Run compile.sh. Raises CheckFailedError if atc fails or leaves an .om out."""
+        """Run compile.sh: on the entries, or on the whole model if there are none.
+
+        Raises CheckFailedError if atc fails or leaves an entry's .om out.
+        """
         script = self.folder / "compile.sh"
-        if self.entries and shutil.which("atc") is None:
+        if not self.entries and not self.has_whole_model:
+            raise OpfuseError(scripts.nothing_to_compile(self.chip))
+        if shutil.which("atc") is None:
             raise OpfuseError(f"{scripts.NO_ATC}. The files are written: run {script} on such a machine")
         if status := subprocess.run(["sh", script.absolute()], check=False).returncode:
             raise CheckFailedError(f"{script} failed with status {status}")
 
 
-def _operator_files(specs: Mapping[str, NodeSpec], chip: Chip) -> Files:
-    files: Files = {}
+def _operator_files(specs: Mapping[str, NodeSpec], chip: Chip) -> tuple[Files, list[str]]:
+    files: Files = {"msopst/msopst.ini": msopst.SETTINGS} if specs else {}
+    notes = []
     cases: dict[str, list[Any]] = {}
     for name, spec in specs.items():
         operator = spec.fused.operator
@@ -64,23 +84,27 @@ def _operator_files(specs: Mapping[str, NodeSpec], chip: Chip) -> Files:
             files.update({f"msopst/{path}": source for path, source in msopst.plugin_files(operator).items()})
             files[f"msopst/expect_{operator.name}.py"] = msopst.expect_file(operator)
             files[f"msopst/{operator.name}_case.json"] = cases[operator.name] = []
-        if not any(tensor and 0 in tensor.shape for tensor in spec.inputs):
+        try:
             case, data = msopst.case(spec, name)
-            cases[operator.name].append(case)
-            files.update({f"msopst/{path}": array.tobytes() for path, array in data.items()})
-    return files
+        except msopst.NoCaseError as reason:
+            notes.append(f"{name} has no msopst case: {reason}.")
+            continue
+        cases[operator.name].append(case)
+        files.update({f"msopst/{path}": array.tobytes() for path, array in data.items()})
+    return files, notes
 
 
 def _whole_model_files(model: ir.Model, chip: Chip, sizes: Mapping[str, Size]) -> tuple[Files, list[str]]:
+    shapes = input_shapes.prepare(model, chip, sizes)
     models = whole_model.whole_models(model)
+    notes = [*models.notes, *shapes.notes]
     opsets = sorted({*whole_model.DOCUMENTED_OPSETS, models.opset})
-    script = scripts.whole_model_script(chip, whole_model.input_shape(model, sizes), models.notes)
     files: Files = {"whole_model/expanded.onnx": models.expanded} if models.expanded else {}
-    files["whole_model/compile.sh"] = script
+    files[scripts.WHOLE_MODEL_SCRIPT] = scripts.whole_model_script(chip, shapes, notes)
     for operator in models.kept:
         files["whole_model/fused.onnx"] = models.fused
         files[f"whole_model/{operator.name.lower()}_plugin.cc"] = plugin.source(operator, opsets)
-    return files, models.notes
+    return files, notes
 
 
 def _earlier_files(folder: Path) -> list[Path]:
@@ -158,12 +182,14 @@ def export_atc(
     caveats = list(
         dict.fromkeys(filter(None, (manifest.caveat(spec.fused.operator) for spec in distinct.values())))
     )
-    entries, notes = list(by_signature.values()), [*caveats, *report.notes]
-    files: Files = {
-        "ops.json": entries,
-        "compile.sh": scripts.singleop_script(chip, list(distinct), caveats),
-        **_operator_files(distinct, chip),
-    }
+    entries = list(by_signature.values())
+    if entries:
+        script = scripts.singleop_script(chip, list(distinct), caveats)
+    else:
+        script = scripts.script_without_entries(chip, whole_model and None in models)
+    operator_files, operator_notes = _operator_files(distinct, chip)
+    files: Files = {"ops.json": entries, "compile.sh": script, **operator_files}
+    notes = [*caveats, *report.notes, *operator_notes]
     if None not in models:
         notes.append(
             "Each node lists its rank. There is no whole model, since ranks exchange values partway through."

@@ -7,6 +7,16 @@ from opfuse.ascend.singleop import type_name
 from opfuse.core.operator import Operand, Operator
 
 
+def _warning(operator: Operator) -> dict[str, str]:
+    """JSON has no comments, and msopgen passes over a key that it does not know."""
+    if not operator.built_in:
+        return {}
+    return {
+        "warning": f"For reference only. Do not install a project generated from this file. {operator.name} is "
+        "built into CANN, and the empty kernel of such a project would replace it for every model."
+    }
+
+
 def definition(operator: Operator, chip: Chip) -> list[dict[str, Any]]:
     """Position i of every `type` and `format` list is one combination that the chip supports."""
     combinations = chip.combinations(operator)
@@ -30,6 +40,7 @@ def definition(operator: Operator, chip: Chip) -> list[dict[str, Any]]:
     ]
     return [
         {
+            **_warning(operator),
             "op": operator.name,
             "input_desc": [tensor(slot) for slot in operator.inputs if not slot.cpu_only],
             "output_desc": [tensor(slot) for slot in operator.outputs if not slot.cpu_only],

@@ -2,9 +2,10 @@
 
 import contextlib
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from opfuse import plugins
@@ -15,11 +16,24 @@ from opfuse.ascend.tensors import DYNAMIC, NodeSpec
 from opfuse.core.examples import example
 from opfuse.core.facts import BFLOAT16, FLOAT16, FLOAT32, Array, dtype_name
 from opfuse.core.operator import Operand, Operator
+from opfuse.custom_ops.cross_entropy_loss import CROSS_ENTROPY_LOSS
 
 # Huawei's precision standard: the relative tolerance of each dtype, which 99% of the elements must meet.
 TOLERANCES = {FLOAT32: 2.0**-10, FLOAT16: 2.0**-9, BFLOAT16: 2.0**-6}
 _SHARE_ALLOWED_TO_MISS = 0.01
 _TYPICAL_SIZE = 16
+# Optional float32 inputs that the chip's kernel and the expect function both ignore.
+_IGNORED_INPUTS = {CROSS_ENTROPY_LOSS.name: ("input", "weight")}
+
+# msopst puts its own section header in front, so this must have none.
+SETTINGS = """\
+# Pass this file to `msopst run` with -conf. Without it, ATC computes every case in float16.
+atc_singleop_advance_option = "--precision_mode=must_keep_origin_dtype"
+"""
+
+
+class NoCaseError(Exception):
+    """msopst cannot run a case like the node."""
 
 
 def _typical(low: int, high: int) -> int:
@@ -65,24 +79,49 @@ compute = OPERATORS[{operator.name!r}].compute
 
 {implementation}
 
+def _input_array(tensor):
+    # A scalar arrives as a list of one.
+    return tensor["value"].reshape(tensor.get("shape", tensor["value"].shape))
+
+
 def expect(**given):
-    inputs = [given[name]["value"] if name in given else None for name in {[slot.name for slot in operator.inputs]}]
+    names = {[slot.name for slot in operator.inputs]}
+    inputs = [_input_array(given[name]) if name in given else None for name in names]
     attributes = {{name: given.get(name, default) for name, default in {defaults}.items()}}
     results = compute(*inputs, **attributes)
     return list(results) if isinstance(results, (list, tuple)) else [results]
 '''
 
 
+def _without_gaps(operator: Operator, arrays: Sequence[Array | None]) -> list[Array | None]:
+    """msopst writes input files by slot but reads them by count, so no absent input may precede a present one."""
+    filled = list(arrays)
+    last = max((index for index, array in enumerate(arrays) if array is not None), default=0)
+    for index, slot in enumerate(operator.inputs[:last]):
+        if filled[index] is None:
+            if slot.name not in _IGNORED_INPUTS.get(operator.name, ()):
+                raise NoCaseError(
+                    f"msopst cannot leave out {slot.name} and pass the later {operator.inputs[last].name}"
+                )
+            filled[index] = np.zeros((1, 1), np.float32)
+    return filled
+
+
 def case(spec: NodeSpec, name: str) -> tuple[dict[str, Any], Mapping[str, Array]]:
     """One case like the node, and its input files by their paths from the case's JSON."""
     operator = spec.fused.operator
+    if any(tensor and 0 in tensor.shape for tensor in spec.inputs):
+        raise NoCaseError("an input is empty")
     like = [(tensor.dtype, tensor.sized(_typical)) if tensor else None for tensor in spec.inputs]
     arrays, attributes = example(operator, like, spec.fused.attributes)
     results = operator(*arrays, **attributes)
     files: dict[str, Array] = {}
     inputs = []
-    for slot, array in zip(operator.inputs, arrays, strict=True):
-        if array is not None:
+    for slot, array in zip(operator.inputs, _without_gaps(operator, arrays), strict=True):
+        if array is not None and array.ndim == 0:
+            # msopst fails on a file for the shape [], and takes a bare 0 for no value.
+            inputs.append({**_tensor(slot, array), "value": [array.item()]})
+        elif array is not None:
             files[path := f"data/{name}_{slot.name}.bin"] = array
             inputs.append({**_tensor(slot, array), "value": path})
         elif not slot.cpu_only:

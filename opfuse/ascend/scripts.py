@@ -4,9 +4,11 @@ import shlex
 from collections.abc import Sequence
 
 from opfuse.ascend.chips import Chip
+from opfuse.ascend.input_shapes import InputShapes
 
 NO_ATC = "atc is not on PATH: install the CANN toolkit and the ops package for the chip, then source CANN's set_env.sh"
 OM_FOLDER = "op_models"
+WHOLE_MODEL_SCRIPT = "whole_model/compile.sh"
 
 _OPENING = f"""set -eu
 cd -- "$(dirname -- "$0")"
@@ -26,10 +28,25 @@ def _atc(chip: Chip, *arguments: str) -> str:
     return shlex.join(["atc", *arguments, f"--soc_version={chip.name}", "--precision_mode_v2=origin"])
 
 
+def _stop(message: str) -> str:
+    return f"printf '%s\\n' {shlex.quote(message)} >&2; exit 2"
+
+
+def nothing_to_compile(chip: Chip) -> str:
+    return f"there is nothing to compile: {chip.name} runs no fused node of this model, and no whole model was written"
+
+
+def script_without_entries(chip: Chip, has_whole_model: bool) -> str:
+    if not has_whole_model:
+        return _script(["ops.json is empty."], _stop(nothing_to_compile(chip)) + "\n")
+    return _script(
+        ["ops.json is empty, so this compiles the whole model. Further arguments go to atc."],
+        f'exec sh "$(dirname -- "$0")/{WHOLE_MODEL_SCRIPT}" "$@"\n',
+    )
+
+
 def singleop_script(chip: Chip, entry_names: Sequence[str], caveats: Sequence[str]) -> str:
     comments = ["Compiles each entry of ops.json. Further arguments go to atc.", *caveats]
-    if not entry_names:
-        return _script(comments, f"echo 'ops.json is empty: {chip.name} runs no fused node of this model'\n")
     expected = "\n".join(f"{OM_FOLDER}/{name}.om" for name in entry_names)
     return _script(
         comments,
@@ -56,19 +73,34 @@ exit "$status"
     )
 
 
-def whole_model_script(chip: Chip, input_shape: str, notes: Sequence[str]) -> str:
-    shapes = [f"--input_shape={input_shape}"] if input_shape else []
+def _shape_guard(obstacle: str) -> str:
+    return f"""case " $* " in
+  *" --input_shape"[=\\ ]*) ;;
+  *) {_stop(obstacle)} ;;
+esac
+"""
+
+
+def whole_model_script(chip: Chip, shapes: InputShapes, notes: Sequence[str]) -> str:
+    flags = [f"--input_shape={shapes.flag}"] if shapes.flag else []
+    guard = _shape_guard(shapes.obstacle) if shapes.obstacle else ""
     return _script(
         [
             "./compile.sh compiles expanded.onnx. ./compile.sh fused compiles fused.onnx, which needs the plugin.",
+            "Further arguments go to atc.",
             *notes,
         ],
         f"""{_OPENING}
-name=${{1:-expanded}}
-case "$name" in
-  expanded | fused) ;;
-  *) echo "usage: $0 [expanded|fused]" >&2; exit 2 ;;
+name=expanded
+case "${{1:--}}" in
+  expanded | fused) name=$1; shift ;;
+  -*) ;;
+  *) echo "usage: $0 [expanded|fused] [ATC FLAGS...]" >&2; exit 2 ;;
 esac
-{_atc(chip, "--framework=5", *shapes)} --model="$name.onnx" --output="$name"
+if [ ! -f "$name.onnx" ]; then
+  echo "this folder has no $name.onnx" >&2
+  exit 2
+fi
+{guard}{_atc(chip, "--framework=5", *flags)} --model="$name.onnx" --output="$name" "$@"
 """,
     )

@@ -44,13 +44,15 @@ class NodeSpec:
     outputs: tuple[TensorSpec | None, ...]
 
 
-def _range(low: Dim, high: Dim) -> tuple[int, int]:
+def _range(exact: Dim, low: Dim, high: Dim, may_be_empty: bool) -> tuple[int, int]:
     if isinstance(low, int) and isinstance(high, int):
-        return min(low, high), max(low, high)
-    return low if isinstance(low, int) else 1, DYNAMIC
+        return max(0, min(low, high)), max(low, high)
+    if isinstance(low, int):
+        return max(0, low), DYNAMIC
+    return 0 if may_be_empty and low != exact else 1, DYNAMIC
 
 
-def _spec(fused: FusedNode, exact: Facts, low: Facts, high: Facts) -> TensorSpec:
+def _spec(fused: FusedNode, exact: Facts, low: Facts, high: Facts, *, may_be_empty: bool) -> TensorSpec:
     if exact.dtype is None or exact.shape is None or low.shape is None or high.shape is None:
         raise OpfuseError(
             f"{graphs.describe(fused.node)}: Ascend needs the dtype and rank of every operand; "
@@ -58,19 +60,18 @@ def _spec(fused: FusedNode, exact: Facts, low: Facts, high: Facts) -> TensorSpec
         )
     dynamic = [axis for axis, dim in enumerate(exact.shape) if not isinstance(dim, int)]
     shape = tuple(dim if isinstance(dim, int) else DYNAMIC for dim in exact.shape)
-    return TensorSpec(
-        exact.dtype, shape, tuple(_range(low.shape[axis], high.shape[axis]) for axis in dynamic)
-    )
+    ranges = (_range(exact.shape[axis], low.shape[axis], high.shape[axis], may_be_empty) for axis in dynamic)
+    return TensorSpec(exact.dtype, shape, tuple(ranges))
 
 
 def _check_size(name: str, size: Size) -> None:
     match size:
-        case int(low) | (int(low), -1) if low >= 1:
+        case int(fixed) if fixed >= 1:
             return
-        case (int(low), int(high)) if 1 <= low <= high:
+        case (int(low), int(high)) if low >= 0 and (high == DYNAMIC or high >= max(low, 1)):
             return
     raise OpfuseError(
-        f"the dimension '{name}' needs a size of 1 or more, or a range (low, high), not {size!r}"
+        f"the dimension '{name}' needs a size of 1 or more, or a range (low, high) from 0 up, not {size!r}"
     )
 
 
@@ -104,7 +105,7 @@ def node_specs(model: ir.Model, sizes: Mapping[str, Size]) -> list[NodeSpec]:
         fused: FusedNode, slots: Sequence[Operand], operands: list[ir.Value | None]
     ) -> tuple[TensorSpec | None, ...]:
         return tuple(
-            _spec(fused, *(run[v] for run in runs))
+            _spec(fused, *(run[v] for run in runs), may_be_empty=0 in lows.values())
             if v is not None and (v.name or not slot.optional)
             else None
             for slot, v in zip(slots, operands, strict=True)

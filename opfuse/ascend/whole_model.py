@@ -1,14 +1,13 @@
 """Models for `atc --framework=5`, which takes no functions and only one opset import (or else E16005)."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
-from opfuse.ascend.tensors import DYNAMIC, Size
-from opfuse.core import bodies, dims, interface, io
-from opfuse.core.inference.declarations import declared
+from opfuse.ascend import fixups
+from opfuse.core import bodies, io
+from opfuse.core.inference import infer
 from opfuse.core.io import protos
 from opfuse.core.operator import DOMAIN, Operator, fused_nodes
 from opfuse.errors import OpfuseError
@@ -27,20 +26,8 @@ class WholeModels:
     notes: list[str]
 
 
-def input_shape(model: ir.Model, sizes: Mapping[str, Size]) -> str:
-    """The value of `--input_shape`, or nothing if the model's own shapes are fixed."""
-
-    def spell(dim: dims.Dim) -> str:
-        size = dim if isinstance(dim, int) else sizes.get(dims.handle_of(dim) or "", DYNAMIC)
-        return str(size) if isinstance(size, int) else "-1" if size[1] == DYNAMIC else f"{size[0]}~{size[1]}"
-
-    shapes = {value.name: declared(value).shape or () for value in interface.required_inputs(model)}
-    if all(dims.as_ints(shape) is not None for shape in shapes.values()):
-        return ""
-    return ";".join(f"{name}:{','.join(map(spell, shape))}" for name, shape in shapes.items())
-
-
-def _single_import(model: ir.Model) -> io.Serialized:
+def _for_atc(model: ir.Model) -> io.Serialized:
+    fixups.mend_nodes(model)
     serialized = io.serialize(model)
     proto = serialized.skeleton
     proto.ClearField("functions")
@@ -48,6 +35,7 @@ def _single_import(model: ir.Model) -> io.Serialized:
         if node.domain in (DOMAIN, "ai.onnx"):
             node.ClearField("domain")
             node.ClearField("overload")
+    fixups.mend_constants(proto)
     used = {"", *(node.domain for node in protos.nodes(proto))}
     imports = {entry.domain: entry.version for entry in proto.opset_import if entry.domain in used}
     proto.ClearField("opset_import")
@@ -60,26 +48,32 @@ def _stays(operator: Operator) -> bool:
     return operator.has_graph_prototype or not operator.built_in
 
 
-def whole_models(model: ir.Model) -> WholeModels:
-    """Uses the model up."""
-    bodies.expand(model, lambda b, fused: None if _stays(fused.operator) else bodies.body(b, fused))
-    kept = {fused.operator.name: fused.operator for fused in fused_nodes(model.graph)}
+def _inline_functions(model: ir.Model) -> None:
     for key in [key for key in model.functions if key[0] == DOMAIN]:
         del model.functions[key]
+    if not model.functions:
+        return
     try:
-        if model.functions:
-            InlinePass()(model)
+        InlinePass()(model)
     except (ir.passes.PassError, ValueError) as error:
         raise OpfuseError(
             f"the local functions cannot be inlined ({error}); pass --no-whole-model"
         ) from error
-    fused = _single_import(model)
+    infer(model)
+
+
+def whole_models(model: ir.Model) -> WholeModels:
+    """Uses the model up."""
+    _inline_functions(model)
+    bodies.expand(model, lambda b, fused: None if _stays(fused.operator) else bodies.body(b, fused))
+    kept = {fused.operator.name: fused.operator for fused in fused_nodes(model.graph)}
+    fused = _for_atc(model)
     opset, notes, expanded = model.opset_imports.get("", 1), [], None
     if bodiless := [name for name, operator in kept.items() if operator.body is None]:
         notes.append(f"There is no expanded.onnx, since {bodiless[0]} has no body: run ./compile.sh fused.")
     else:
         bodies.expand(model)
-        expanded = _single_import(model)
+        expanded = _for_atc(model)
 
     if opset not in DOCUMENTED_OPSETS:
         notes.append(

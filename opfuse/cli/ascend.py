@@ -35,12 +35,12 @@ def show_export(export: Export) -> None:
         say(f"Not exported ({counted(count, 'node')}): {reason}")
     for note in export.notes:
         say(note)
-    if export.entries:
-        say(
-            f"Copy {export.folder} to a machine with CANN, and run: {shlex.quote(str(export.folder / 'compile.sh'))}"
-        )
-    else:
-        say("The model has no fused node that this chip runs, so ops.json is empty.")
+    if not export.entries:
+        instead = " compile.sh compiles the whole model instead." if export.has_whole_model else ""
+        say(f"The model has no fused node that this chip runs, so ops.json is empty.{instead}")
+    if export.entries or export.has_whole_model:
+        script = shlex.quote(str(export.folder / "compile.sh"))
+        say(f"Copy {export.folder} to a machine with CANN, and run: {script}")
 
 
 def show_check(checked: Checked, path: Path) -> None:

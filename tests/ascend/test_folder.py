@@ -1,3 +1,4 @@
+import configparser
 import json
 import os
 import runpy
@@ -8,7 +9,9 @@ import onnx
 import pytest
 
 import opfuse
+from opfuse.ascend import plugin
 from opfuse.core.facts import BFLOAT16, FLOAT16
+from opfuse.core.operator import Attribute, Operand, Operator
 from opfuse.models import sites, tiny_lm
 from support import BF16, affine_model, assert_close, model, normal, operators, run_stock
 
@@ -67,6 +70,62 @@ def test_a_models_names_stay_text_in_the_shell(tmp_path, atc):
     export(original, tmp_path, N=(1, 8))
     subprocess.run([tmp_path / "whole_model" / "compile.sh", "fused"], check=True)
     assert {f"--input_shape={name}:1~8,3,4", "--model=fused.onnx", "--framework=5"} < set(atc())
+
+
+def compile_whole(folder, *arguments):
+    return subprocess.run([folder / "whole_model" / "compile.sh", *arguments], capture_output=True, text=True)
+
+
+@pytest.mark.parametrize(
+    ("first", "name"), [([], "expanded"), (["expanded"], "expanded"), (["fused"], "fused")]
+)
+def test_the_whole_model_script_hands_flags_to_atc(tmp_path, atc, first, name):
+    export(affine_model(), tmp_path)
+    flags = ["--log=info", "--input_fp16_nodes=a b;c"]
+    assert compile_whole(tmp_path, *first, *flags).returncode == 0
+    assert atc()[-4:] == [f"--model={name}.onnx", f"--output={name}", *flags]
+
+
+@pytest.mark.parametrize(
+    ("shape", "soc", "dims", "cause"),
+    [
+        ("[N]", "Ascend310B4", {"N": (2, 6)}, "takes no range"),
+        ("[N]", "Ascend310B4", {}, "give the dimension 'N' one size"),
+        ("[]", "Ascend910B3", {}, "input 'x' for a scalar"),
+    ],
+)
+def test_shapes_that_atc_cannot_be_told_are_left_to_the_user(tmp_path, atc, shape, soc, dims, cause):
+    result = export(model(f"(float{shape} x) => (float{shape} y) {{ y = Abs(x) }}"), tmp_path, soc, **dims)
+    assert cause in " ".join(result.notes)
+    stopped = compile_whole(tmp_path)
+    assert (stopped.returncode, cause in stopped.stderr, (tmp_path / "record").exists()) == (2, True, False)
+    assert compile_whole(tmp_path, "--input_shape=x:4").returncode == 0
+    assert [each for each in atc() if "input_shape" in each] == ["--input_shape=x:4"]
+
+
+@pytest.mark.parametrize(
+    ("soc", "size", "spelled"),
+    [("Ascend310B4", 5, "5"), ("Ascend310B4", (5, 5), "5"), ("Ascend910B3", (0, 9), "0~9")],
+)
+def test_shapes_that_atc_is_told(tmp_path, atc, soc, size, spelled):
+    export(affine_model(), tmp_path, soc, N=size)
+    compile_whole(tmp_path)
+    assert f"--input_shape=x:{spelled},3,4" in atc()
+
+
+def test_without_entries_compile_takes_the_whole_model_or_fails(tmp_path, monkeypatch, atc):
+    plain = model("(float[2] x) => (float[2] y) { y = Abs(x) }")
+    export(plain, tmp_path / "out").compile()
+    assert "--model=expanded.onnx" in atc()
+    monkeypatch.setenv("STATUS", "3")
+    with pytest.raises(opfuse.CheckFailedError, match="status 3"):
+        export(plain, tmp_path / "out").compile()
+    with pytest.raises(opfuse.OpfuseError, match="nothing to compile"):
+        opfuse.export_atc(plain, tmp_path / "out", "Ascend910B3", whole_model=False).compile()
+    assert subprocess.run([tmp_path / "out" / "compile.sh"], capture_output=True).returncode == 2
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(opfuse.OpfuseError, match="install the CANN toolkit"):
+        export(plain, tmp_path / "out").compile()
 
 
 def test_the_manifest(tmp_path):
@@ -144,6 +203,8 @@ def test_msopst_cases_run_as_msopst_would_run_them(tmp_path, original, tolerance
     assert max(case["error_threshold"] for case in cases) == [tolerance, 0.01]
     for case in cases:
         tensors = {}
+        given = ["value" in each for each in case["input_desc"]]
+        assert given == sorted(given, reverse=True)
         for each in (each for each in case["input_desc"] if "value" in each):
             dtype = BF16 if each["type"] == ["bfloat16"] else each["type"][0]
             tensors[each["name"]] = {
@@ -157,6 +218,40 @@ def test_msopst_cases_run_as_msopst_would_run_them(tmp_path, original, tolerance
         assert [(each.dtype.name, list(each.shape)) for each in results] == described
         for got, want in zip(results, reference(case["op"], tensors), strict=False):
             np.testing.assert_allclose(got.astype(float), want, rtol=tolerance, atol=1e-5)
+
+
+def test_msopst_gets_a_scalar_inline_and_settings_that_keep_dtypes(tmp_path):
+    text = "(float[4] x, float s) => (float[4] y) { y = ai.opfuse.Scale<axis = 0, num_axes = 0>(x, s) }"
+    folder = export(model(text), tmp_path).folder / "msopst"
+    [case] = json.loads((folder / "Scale_case.json").read_text())
+    [number] = case["input_desc"][1]["value"]
+    tensors = {"x": {"value": normal(4), "shape": [4]}, "scale": {"value": np.float32([number]), "shape": []}}
+    [y] = runpy.run_path(folder / "expect_Scale.py")["expect"](**tensors, axis=0, num_axes=0)
+    assert_close(y, normal(4) * np.float32(number))
+    settings = configparser.ConfigParser()
+    settings.read_string("[RUN]\n" + (folder / "msopst.ini").read_text())
+    assert settings["RUN"]["atc_singleop_advance_option"] == '"--precision_mode=must_keep_origin_dtype"'
+
+
+def test_a_gradient_from_a_softmax_has_a_case_without_a_gap(tmp_path):
+    original = model(
+        """(float[8] g, float16[8, 4] x, float16[128, 4] w, bool[8] m, int64[8] t, float[8, 128] p)
+        => (float16[8, 4] dx, float16[128, 4] dw) {
+            dx, dw = ai.opfuse.FusedLinearCrossEntropyLossGrad(g, x, w, m, t, "", "", p)
+        }"""
+    )
+    [path] = export(original, tmp_path).folder.glob("msopst/*_case.json")
+    [case] = json.loads(path.read_text())
+    assert ["value" in each for each in case["input_desc"]] == [True] * 8
+
+
+def test_no_file_invites_a_kernel_over_huaweis_own(tmp_path):
+    export(affine_model(), tmp_path)
+    [definition] = json.loads((tmp_path / "msopgen" / "Scale.json").read_text())
+    assert "Do not install" in definition["warning"]
+    source = (tmp_path / "whole_model" / "scale_plugin.cc").read_text()
+    assert "do not install an msopgen project" in source
+    assert "libcust_onnx_parsers.so parsers/framework/onnx/" in source
 
 
 def test_msopgen_lists_what_the_chip_has(tmp_path):
@@ -198,6 +293,10 @@ STAND_IN = """
 #include <iostream>
 #include <string>
 #include <vector>
+std::ostream& operator<<(std::ostream& out, const std::vector<float>& items) {
+  for (float item : items) out << item << ',';
+  return out;
+}
 namespace ge {
 enum { GRAPH_SUCCESS };
 struct AscendString {
@@ -235,8 +334,11 @@ int main(int, char** arguments) {
 @pytest.mark.skipif(
     not os.path.exists("/usr/include/nlohmann/json.hpp"), reason="needs nlohmann's JSON header"
 )
-def test_the_plugin_reads_a_dropped_value_as_zero(tmp_path):
-    source = export(affine_model(), tmp_path).folder / "whole_model" / "scale_plugin.cc"
+def test_the_plugin_reads_values_as_atc_writes_them(tmp_path):
+    defaults = {"axis": 1, "flag": True, "gain": 2.0, "taps": (1.0,)}
+    attributes = tuple(Attribute(*each) for each in defaults.items())
+    source = tmp_path / "plugin.cc"
+    source.write_text(plugin.source(Operator("Own", "", (Operand("x"),), (Operand("y"),), attributes), [17]))
     (tmp_path / "register").mkdir()
     (tmp_path / "register" / "register.h").write_text(STAND_IN)
     subprocess.run(["c++", "-std=c++11", f"-I{tmp_path}", source, "-o", tmp_path / "plugin"], check=True)
@@ -247,6 +349,18 @@ def test_the_plugin_reads_a_dropped_value_as_zero(tmp_path):
         ).stdout
         return dict(word.split("=") for word in printed.split())
 
-    node = {"attribute": [{"name": "axis"}, {"name": "num_axes", "i": 2}, {"name": "scale_from_blob"}]}
-    assert parsed(json.dumps(node)) == {"axis": "0", "num_axes": "2", "scale_from_blob": "false"}
-    assert parsed() == {"axis": "1", "num_axes": "1", "scale_from_blob": "true"}
+    def read(name, **fields):
+        return parsed(json.dumps({"attribute": [{"name": name, **fields}]}))[name]
+
+    assert parsed() == {"axis": "1", "flag": "true", "gain": "2", "taps": "1,"}
+    assert [read(name) for name in defaults] == ["0", "false", "0", ""]
+    assert read("axis", i=-2) == "-2"
+    assert [read("gain", f=each) for each in ("0.25", -1.52588e-05, "-inf")] == [
+        "0.25",
+        "-1.52588e-05",
+        "-inf",
+    ]
+    assert float(read("gain", f="1e-40")) == pytest.approx(1e-40, rel=1e-4, abs=0)
+    assert read("taps", floats=[0.5, "0.25", 3]) == "0.5,0.25,3,"
+    with pytest.raises(subprocess.CalledProcessError, match="exit status 1"):
+        read("taps", floats=[None])

@@ -47,6 +47,8 @@ def test_a_loss_entry_has_placeholders_and_an_empty_softmax(tmp_path):
         ({}, [1, -1]),
         ({"batch": 4}, [1, -1]),
         ({"batch": (2, 4), "seq": 8}, [16, 32]),
+        ({"batch": (0, 4), "seq": 8}, [0, 32]),
+        ({"batch": (0, 4)}, [0, -1]),
         ({"batch": (2, -1), "seq": 8}, [16, -1]),
     ],
 )
@@ -70,7 +72,7 @@ def test_a_chip_gets_only_its_own_operators():
     assert "no Scale for bfloat16" in declined(brain, target="Ascend310P3")
 
 
-@pytest.mark.parametrize("size", [0, -5, (3, 2), "8"])
+@pytest.mark.parametrize("size", [0, -5, (3, 2), (-1, 4), (0, 0), "8"])
 def test_sizes_are_checked(tmp_path, size):
     with pytest.raises(opfuse.OpfuseError, match="needs a size of 1 or more"):
         export(affine_model(), tmp_path, N=size)
