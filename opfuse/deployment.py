@@ -1,11 +1,10 @@
 """From a model, fused or not, to a folder for a machine with CANN."""
 
-import contextlib
 import json
 import os
 import shutil
 import subprocess
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -27,8 +26,7 @@ from opfuse.ascend import (
 from opfuse.ascend.chips import Chip, require_chip
 from opfuse.ascend.tensors import NodeSpec, Size, node_specs
 from opfuse.core import io
-from opfuse.core.io import atomic
-from opfuse.core.io.loading import DATA_FILES, MODEL_FILE
+from opfuse.core.io import folders
 from opfuse.core.report import Report
 from opfuse.errors import CheckFailedError, OpfuseError
 from opfuse.sharding.manifest import Manifest, as_folder
@@ -107,37 +105,10 @@ def _whole_model_files(model: ir.Model, chip: Chip, sizes: Mapping[str, Size]) -
     return files, notes
 
 
-def _earlier_files(folder: Path) -> list[Path]:
-    """What an earlier export to this folder wrote."""
-    path = folder / "manifest.json"
-    if not path.is_file():
-        return []
-    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
-        earlier = json.loads(path.read_bytes())
-        if earlier["producer"] == manifest.PRODUCER:
-            paths = [folder / name for name in earlier["files"]]
-            return [each for each in paths if each.resolve().is_relative_to(folder.resolve())]
-    raise OpfuseError(f"cannot write {path}: it is not from an earlier export; choose another folder")
-
-
-def _write(folder: Path, files: Files, sources: Sequence[Path]) -> None:
-    def is_source(path: Path) -> bool:
-        return path.exists() and any(each.exists() and path.samefile(each) for each in sources)
-
-    if taken := next((folder / name for name in files if is_source(folder / name)), None):
-        raise OpfuseError(f"cannot write {taken}: it is the input model; choose another folder")
-    stale = [path for path in _earlier_files(folder) if path.relative_to(folder).as_posix() not in files]
+def _put(folder: folders.Folder, files: Files) -> None:
     for name, content in files.items():
-        if isinstance(content, io.Serialized):
-            content.save(folder / name)
-            continue
-        text = json.dumps(content, indent=2) + "\n" if isinstance(content, dict | list) else content
-        atomic.write_bytes(folder / name, text.encode() if isinstance(text, str) else text)
-        if name.endswith(".sh"):
-            (folder / name).chmod(0o755)
-    for path in stale:
-        if path.is_file() and not is_source(path):
-            path.unlink()
+        stored = json.dumps(content, indent=2) + "\n" if isinstance(content, dict | list) else content
+        folder.write(name, stored, executable=name.endswith(".sh"))
 
 
 def _models_by_rank(source: io.ModelSource) -> dict[int | None, ir.Model]:
@@ -197,7 +168,9 @@ def export_atc(
     elif whole_model:
         more_files, more_notes = _whole_model_files(model, chip, dims or {})
         files, notes = files | more_files, notes + more_notes
-    summary = manifest.manifest(chip, nodes, notes, list(files))
-    sources = [file.path for file in (model.meta[MODEL_FILE], *model.meta[DATA_FILES]) if file]
-    _write(Path(folder), {**files, "manifest.json": summary}, sources)
+    sources = [path for each in models.values() for path in io.files_of(each)]
+    with folders.writing(Path(folder), manifest.listed_earlier, sources) as output:
+        _put(output, files)
+        summary = manifest.manifest(chip, nodes, notes, output.names)
+        _put(output, {folders.MANIFEST: summary})
     return Export(Path(folder), chip, report, entries, summary)

@@ -1,18 +1,25 @@
 """manifest.json: what each fused node needs on the device."""
 
+import contextlib
 import json
 import math
 import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
+
+import onnx
+from google.protobuf.message import DecodeError
 
 from opfuse.ascend import tiling
 from opfuse.ascend.chips import Chip
 from opfuse.ascend.singleop import type_name
 from opfuse.ascend.tensors import NodeSpec
 from opfuse.core import graphs
+from opfuse.core.io import folders, protos
 from opfuse.core.operator import Operator
 from opfuse.core.report import Miss
+from opfuse.errors import OpfuseError
 
 FORMAT_VERSION = 1
 PRODUCER = "opfuse atc"
@@ -145,3 +152,25 @@ def manifest(
         "nodes": list(nodes),
         "files": list(files),
     }
+
+
+def _has_data_file(model: Path) -> bool:
+    """Whether the model keeps its weights in a file of its own name and `.data`."""
+    data = model.with_name(f"{model.name}.data")
+    with contextlib.suppress(OSError, DecodeError):
+        tensors = protos.tensors(onnx.load(model, load_external_data=False)) if data.is_file() else ()
+        return any(protos.external_entries(each).get("location") == data.name for each in tensors)
+    return False
+
+
+def listed_earlier(folder: Path) -> list[str]:
+    """What an earlier export to this folder wrote."""
+    path = folder / folders.MANIFEST
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
+        earlier = json.loads(path.read_bytes())
+        names = earlier["files"]
+        if earlier["producer"] == PRODUCER and all(isinstance(name, str) for name in names):
+            # Not every release lists the models' data files.
+            models = [name for name in names if name.endswith(".onnx") and _has_data_file(folder / name)]
+            return [*names, *(f"{name}.data" for name in models)]
+    raise OpfuseError(f"cannot write {path}: it is not from an earlier export; choose another folder")

@@ -175,6 +175,35 @@ def test_somebody_elses_manifest_is_left_alone(tmp_path):
     assert len(contents(tmp_path)) == 2
 
 
+@pytest.mark.parametrize("name", ["compile.sh", "ops.json", "msopst/msopst.ini", "whole_model/fused.onnx"])
+def test_a_users_file_stops_the_export_before_anything_lands(tmp_path, name):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(opfuse.OpfuseError, match=f"{name}: it is not from an earlier"):
+        export(affine_model(), tmp_path)
+    assert list(contents(tmp_path).values()) == [b"mine"]
+
+
+def test_an_export_that_fails_late_leaves_the_earlier_one_whole(tmp_path):
+    export(HEAD, tmp_path)
+    (tmp_path / "whole_model" / "scale_plugin.cc").write_text("mine")
+    before = contents(tmp_path)
+    with pytest.raises(opfuse.OpfuseError, match=r"scale_plugin\.cc"):
+        export(affine_model(), tmp_path, "Ascend310P3")
+    assert contents(tmp_path) == before
+
+
+def test_data_files_leave_with_their_models_even_if_unlisted(tmp_path):
+    onnx.save(sites.affine((2, 512), (512,), FLOAT16), tmp_path / "model.onnx", save_as_external_data=True)
+    result = export(tmp_path / "model.onnx", tmp_path / "out")
+    listed = [name for name in result.manifest["files"] if not name.endswith(".data")]
+    assert len(listed) == len(result.manifest["files"]) - 2
+    (result.folder / "manifest.json").write_text(json.dumps({**result.manifest, "files": listed}))
+    for name in "out", "fresh":
+        export(HEAD, tmp_path / name)
+    assert contents(tmp_path / "out") == contents(tmp_path / "fresh")
+
+
 def test_the_input_is_never_overwritten(tmp_path):
     export(affine_model(), tmp_path)
     with pytest.raises(opfuse.OpfuseError, match="it is the input model"):
