@@ -138,6 +138,9 @@ class Inputs:
         if trial.spanning and name in self._uses:
             count = min(self._uses[name].count, int(dtype.max))
             return np.asarray(random.integers(0, count, shape)).astype(dtype.numpy())
+        if dtype.is_floating_point() and np.prod(shape) == 1:
+            # A lone number is often a speed or a temperature, which must stay away from 0.
+            return np.full(shape, random.choice([-1, 1]) * random.uniform(0.5, 1.5), dtype.numpy())
         return random_array(random, dtype, shape)
 
     def variations(self, feed: Feed) -> Iterator[Feed]:
@@ -145,7 +148,7 @@ class Inputs:
         floats = {name: array for name, array in feed.items() if _is_float(array)}
         if floats:
             yield {**feed, **{name: np.asarray(np.abs(array)) for name, array in floats.items()}}
-        if wide := {name: array for name, array in floats.items() if array.itemsize >= 4}:
+        if wide := {name: array for name, array in floats.items() if array.itemsize >= 4 and array.size > 1}:
             yield {**feed, **{name: np.asarray(array * _SMALL) for name, array in wide.items()}}
         for value in self._values:
             name = f"{value.name}"

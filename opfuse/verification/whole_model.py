@@ -3,6 +3,7 @@
 import functools
 import itertools
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from opfuse.core import graphs, interface, io, progress
@@ -42,19 +43,27 @@ class Comparison:
 
 
 def _samples(pair: Pair, original: Runner, given: Feed | None) -> list[Sample]:
-    run = functools.partial(original.run, seconds=LOOP_SECONDS if pair.has_loop else None)
+    started = time.monotonic()
+
+    def vary(feeds: Iterable[Feed]) -> list[Sample]:
+        # Other values can cost far more, as where they set a length.
+        seconds = LOOP_SECONDS + 3 * (time.monotonic() - started)
+        return samples.accepted(functools.partial(original.run, seconds=seconds), feeds)
+
     if given is not None:
         try:
             first = Sample(given, original.run(given))
         except RunError as error:
             raise BadInputsError(f"the original fails on these inputs. {error}") from error
-        return [first, *samples.accepted(run, with_other_weights(pair.original, given))]
+        return [first, *vary(with_other_weights(pair.original, given))]
     required = interface.required_inputs(pair.original)
     inputs = Inputs(required, graphs.all_nodes(pair.original.graph), pair.fused.graph.inputs)
-    usual = samples.generated(run, inputs)
+    usual = samples.generated(
+        functools.partial(original.run, seconds=LOOP_SECONDS if pair.has_loop else None), inputs
+    )
     feed = usual[-1].feed
     others = itertools.chain(inputs.variations(feed), with_other_weights(pair.original, feed))
-    return usual + samples.accepted(run, others)
+    return usual + vary(others)
 
 
 def compare_models(pair: Pair, given: Feed | None, stand_in: Run | None = None) -> Comparison:
