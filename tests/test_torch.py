@@ -1,3 +1,5 @@
+import functools
+import itertools
 import tracemalloc
 
 import numpy as np
@@ -197,6 +199,76 @@ def test_no_rows_one_row_and_autocast():
             5e-2,
         )
     assert np.isnan(opfuse.torch.cross_entropy(randn(1, 7), torch.tensor([-100])).item())
+
+
+@pytest.fixture
+def every_case(monkeypatch):
+    """The cases as functions, and the heads once more in a mock group of one rank."""
+    monkeypatch.setattr(torch.distributed, "get_world_size", lambda _: 1)
+    monkeypatch.setattr(torch.distributed, "get_rank", lambda _: 0)
+    monkeypatch.setattr(torch.distributed, "all_gather", lambda parts, own, _: parts[0].copy_(own))
+    monkeypatch.setattr(torch.distributed, "all_reduce", lambda *_, **__: None)
+    split = functools.partial(opfuse.torch.linear_cross_entropy, process_group=object())
+    return [
+        *((getattr(opfuse.torch, name), *rest) for name, *rest in cases()),
+        *((split, *rest) for name, *rest in cases() if name == "linear_cross_entropy"),
+    ]
+
+
+def leaves_of(arguments):
+    return [each for each in arguments if torch.is_tensor(each) and each.requires_grad]
+
+
+def test_every_storage_stays_resizable(every_case):
+    for function, arguments, _ in every_case:
+        y = function(*arguments)
+        seed = torch.ones_like(y)
+        gradients = torch.autograd.grad(y, leaves_of(arguments), seed)
+        for each in filter(torch.is_tensor, (*arguments, y, seed, *gradients)):
+            assert each.untyped_storage().resizable()
+
+
+def test_a_freed_weight_is_an_error_until_it_is_filled_again():
+    x, w = randn(2, 3, 5), randn(7, 5)
+    loss = opfuse.torch.linear_cross_entropy(x, w, TARGET, reduction="none").sum()
+    w.untyped_storage().resize_(0)
+    with pytest.raises(opfuse.OpfuseError, match="has been freed"):
+        torch.autograd.grad(loss, x, retain_graph=True)
+    w.untyped_storage().resize_(w.nbytes)
+    w.data.copy_(randn(7, 5))
+    expected = torch.autograd.grad(reference_head(x, w, TARGET, None, -100, "sum"), x)
+    torch.testing.assert_close(torch.autograd.grad(loss, x), expected)
+
+
+def test_a_batched_backward_pass(every_case):
+    for function, arguments, reference in every_case:
+        y, leaves = function(*arguments), leaves_of(arguments)
+        seeds = randn(4, *y.shape).detach()
+        expected = torch.autograd.grad(reference(*arguments), leaves, seeds, is_grads_batched=True)
+        backward = functools.partial(torch.autograd.grad, y, leaves, retain_graph=True)
+        torch.testing.assert_close(backward(seeds, is_grads_batched=True), expected)
+        torch.testing.assert_close(backward(seeds, is_grads_batched=True, create_graph=True), expected)
+        torch.testing.assert_close(torch.vmap(backward)(seeds), expected)
+
+
+@pytest.mark.parametrize("narrow", [torch.bfloat16, torch.float16])
+def test_autocast_gives_what_the_plain_spelling_gives(every_case, narrow):
+    no_axes = opfuse.torch.scale, (randn(2, 3), randn(), randn(), 1, 0), lambda x, s, b, *_: x * s + b
+    for function, arguments, reference in [*every_case, no_axes]:
+        choices = [
+            (each, each.to(narrow)) if torch.is_tensor(each) and each.is_floating_point() else (each,)
+            for each in arguments
+        ]
+        for mixed in itertools.product(*choices):
+            with torch.autocast("cpu", narrow):
+                ys = function(*mixed), reference(*mixed)
+            results = [(y, *torch.autograd.grad(y.sum(), leaves_of(mixed))) for y in ys]
+            torch.testing.assert_close(*results, rtol=0.05, atol=0.05)
+
+
+def test_autocast_does_not_narrow_float64():
+    with torch.autocast("cpu"), pytest.raises(opfuse.OpfuseError, match="float64"):
+        opfuse.torch.linear_cross_entropy(randn(2, 3, 5).double(), randn(7, 5).double(), TARGET)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -34,6 +35,23 @@ def scale(
     scale_from_blob: bool = True,
 ) -> Tensor:
     _require_supported(x, scale, bias)
+    window = axis, num_axes, scale_from_blob
+    operands = [each for each in (x, scale, bias) if each is not None]
+    if not torch.is_autocast_enabled("cpu") or not all(each.is_floating_point() for each in operands):
+        return _scale_of_one_dtype(x, scale, bias, *window)
+    # Autocast leaves `x * scale + bias` to type promotion, where a tensor without axes has no say.
+    wide = _promoted(operands)
+    y = _scale_of_one_dtype(x.to(wide), scale.to(wide), None if bias is None else bias.to(wide), *window)
+    return y.to(_promoted([each for each in operands if each.dim()] or operands))
+
+
+def _promoted(tensors: Sequence[Tensor]) -> torch.dtype:
+    return functools.reduce(torch.promote_types, (each.dtype for each in tensors))
+
+
+def _scale_of_one_dtype(
+    x: Tensor, scale: Tensor, bias: Tensor | None, axis: int, num_axes: int, scale_from_blob: bool
+) -> Tensor:
     if torch.onnx.is_in_onnx_export():
         window = {"axis": axis, "num_axes": num_axes, "scale_from_blob": scale_from_blob}
         return export(SCALE, [x, scale, bias], [(x.dtype, x.shape)], **window)[0]
@@ -107,9 +125,11 @@ def _exported_head(input: Tensor, weight: Tensor, labels: Tensor, bias: Tensor |
 
 
 def autocast(*tensors: Tensor | None) -> list[Any]:
-    """As F.linear's operands would be."""
-    dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
-    return [each if each is None or dtype is None else each.to(dtype) for each in tensors]
+    """As F.linear's operands would be. Autocast leaves float64 and integers as they are."""
+    if not torch.is_autocast_enabled("cpu"):
+        return list(tensors)
+    dtype, castable = torch.get_autocast_dtype("cpu"), (torch.float32, torch.float16, torch.bfloat16)
+    return [each.to(dtype) if each is not None and each.dtype in castable else each for each in tensors]
 
 
 def linear_cross_entropy(

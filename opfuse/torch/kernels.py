@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
+from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 import torch
 
 from opfuse.core import dims
 from opfuse.core.facts import BFLOAT16, BOOL, FLOAT16, FLOAT32, INT32, INT64, UINT8, Array, Facts
 from opfuse.core.operator import DOMAIN, DOMAIN_VERSION, Operator
+from opfuse.errors import OpfuseError
 from opfuse.runtime import direct
 
 _DTYPES = {
@@ -25,17 +28,22 @@ _DTYPES = {
 _ONNX_DTYPES = {theirs: ours for ours, theirs in _DTYPES.items()}
 
 
-def _array(tensor: torch.Tensor | None) -> Array | None:
-    """A view of the tensor's own memory, unless that is not contiguous."""
-    if tensor is None:
-        return None
+def as_array(tensor: torch.Tensor) -> Array:
+    """A view of the tensor's own memory, unless that is not contiguous. Keep it no longer than one call.
+
+    `Tensor.numpy` would forbid resizing the storage for good, and FSDP frees a weight by resizing it.
+    """
+    dtype = _ONNX_DTYPES[tensor.dtype].numpy()
+    if not tensor.numel():
+        return np.empty(tensor.shape, dtype)
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    last = tensor.storage_offset() + sum((size - 1) * stride for size, stride in steps)
+    if tensor.untyped_storage().nbytes() <= last * tensor.itemsize:
+        raise OpfuseError(f"the storage of a tensor of shape {list(tensor.shape)} has been freed or shrunk")
     tensor = tensor.detach().resolve_neg().contiguous()
-    array: Array = (
-        tensor.view(torch.int16).numpy().view(BFLOAT16.numpy())
-        if tensor.dtype == torch.bfloat16
-        else tensor.numpy()
-    )
-    return array
+    layout = {"data": (tensor.data_ptr(), False), "shape": (tensor.nbytes,), "typestr": "|u1", "version": 3}
+    memory = SimpleNamespace(__array_interface__=layout, owner=tensor)
+    return np.asarray(memory).view(dtype).reshape(tensor.shape)
 
 
 def _facts(tensor: torch.Tensor | None) -> Facts | None:
@@ -60,8 +68,10 @@ def run(
         else torch.empty(facts.shape, dtype=_DTYPES[facts.dtype or FLOAT32], device="cpu")
         for index, facts in enumerate(check(operator, *inputs, **attributes))
     ]
-    arrays = list(map(_array, inputs)), list(map(_array, outputs))
-    direct.run_into(operator, *arrays, operator.complete(attributes), torch.get_num_threads())
+    read, written = (
+        [None if each is None else as_array(each) for each in side] for side in (inputs, outputs)
+    )
+    direct.run_into(operator, read, written, operator.complete(attributes), torch.get_num_threads())
     return outputs
 
 

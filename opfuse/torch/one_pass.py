@@ -63,6 +63,12 @@ def _step(needs: tuple[bool, ...], *operands: Tensor | None) -> list[Any]:
     return run(_STEP, *operands, skip=[place for place, index in enumerate((1, 2, 4), 1) if not needs[index]])
 
 
+def _is_batched(tensor: Tensor) -> bool:
+    """`is_grads_batched` and `torch.vmap` each wrap tensors in their own way."""
+    wrappers = torch._C._functorch
+    return bool(wrappers.is_legacy_batchedtensor(tensor) or wrappers.is_functorch_wrapped_tensor(tensor))
+
+
 class SummedLoss(torch.autograd.Function):  # type: ignore[misc]
     """The sum of the losses of the rows that are not ignored."""
 
@@ -85,6 +91,7 @@ class SummedLoss(torch.autograd.Function):  # type: ignore[misc]
             return None, *head_gradients(ctx.needs_input_grad[1:], grad, *head, *statistics)
         # They are handed over, not copied, so a second backward pass works them out again.
         gradients, ctx.gradients = ctx.gradients or _step(ctx.needs_input_grad, *operands)[1:], None
+        times = Tensor.mul if _is_batched(factor) else Tensor.mul_
         factor = factor if kept.any() else 0  # the mean of no rows brings an infinite one
-        of_input, of_weight, of_bias = (None if each is None else each.mul_(factor) for each in gradients)
+        of_input, of_weight, of_bias = (None if each is None else times(each, factor) for each in gradients)
         return None, of_input, of_weight, None, of_bias

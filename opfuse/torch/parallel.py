@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 import zlib
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +16,7 @@ from opfuse.custom_ops.linear_online_max_sum import LINEAR_ONLINE_MAX_SUM
 from opfuse.errors import OpfuseError
 from opfuse.sharding.collectives import RefusedError, together
 from opfuse.torch import composites, primitives
-from opfuse.torch.kernels import check
+from opfuse.torch.kernels import as_array, check
 
 
 class ProcessGroup:
@@ -27,6 +28,7 @@ class ProcessGroup:
         self.ranks: Sequence[int] = [torch.distributed.get_rank(group)]
         if self.size < 1:
             raise OpfuseError("this process is not in the process group")
+        _GROUPS[id(self)] = self
 
     def all_gather(self, parts: Sequence[Array]) -> Array:
         [part] = parts
@@ -38,6 +40,19 @@ class ProcessGroup:
         [result] = map(np.array, parts)
         torch.distributed.all_reduce(torch.from_numpy(result), group=self._group)
         return result
+
+
+# An operator's arguments cannot hold a group, so they hold its id.
+_GROUPS: weakref.WeakValueDictionary[int, ProcessGroup] = weakref.WeakValueDictionary()
+
+
+def _sum_over_ranks(part: Tensor, group_id: int) -> Tensor:
+    total = _GROUPS[group_id].all_sum([as_array(part.float())])
+    return torch.tensor(total, dtype=part.dtype, device="cpu")
+
+
+# As an operator it can be batched, and a second derivative through it is an error.
+sum_over_ranks = primitives.define(_sum_over_ranks, lambda part, _: part.new_empty(part.shape))
 
 
 class _Losses(torch.autograd.Function):  # type: ignore[misc]
@@ -53,7 +68,7 @@ class _Losses(torch.autograd.Function):  # type: ignore[misc]
     ) -> Tensor:
         start = int(ends[group.ranks[0]]) - len(weight)
         own = torch.stack(primitives.head_statistics(input, weight, labels, bias, start))
-        maxima, totals, predicted = torch.from_numpy(group.all_gather([own.numpy()])).unbind(1)
+        maxima, totals, predicted = torch.from_numpy(group.all_gather([as_array(own)])).unbind(1)
         # What was subtracted from a row of -inf.
         shifts = maxima.clamp(min=torch.finfo(torch.float32).min)
         maximum = shifts.amax(0)
@@ -67,9 +82,7 @@ class _Losses(torch.autograd.Function):  # type: ignore[misc]
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         of_input, *others = primitives.head_gradients(ctx.needs_input_grad[:4], grad, *ctx.saved_tensors)
         if of_input is not None:
-            # In place, so that it keeps the history that makes a second derivative an error.
-            own = of_input.detach()
-            own.copy_(torch.from_numpy(ctx.group.all_sum([own.float().numpy()])))
+            of_input = sum_over_ranks(of_input, id(ctx.group))
         return of_input, *others, None, None
 
 
@@ -91,7 +104,7 @@ def linear_cross_entropy(
         return matrix, labels, kept
 
     matrix, labels, kept = together(group, checked_rows)
-    summary = len(weight), *matrix.shape, matrix.requires_grad, zlib.crc32(labels.long().numpy().data)
+    summary = len(weight), *matrix.shape, matrix.requires_grad, zlib.crc32(as_array(labels.long()).data)
     summaries = group.all_gather([np.array(summary, np.int64)])
     if (summaries[:, 1:] != summaries[0, 1:]).any():
         raise RefusedError("every rank must pass the same input and target, and its own slice of the weight")

@@ -17,7 +17,7 @@ from opfuse.errors import OpfuseError
 from opfuse.torch.kernels import run
 
 
-def _define(function: Callable[..., Any], shapes: Callable[..., Any]) -> Any:
+def define(function: Callable[..., Any], shapes: Callable[..., Any]) -> Any:
     operator = torch.library.custom_op(
         f"opfuse::{function.__name__}", function, mutates_args=(), device_types="cpu"
     )
@@ -68,7 +68,7 @@ def _scale_backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     )
 
 
-scale = _define(_scale, lambda x, *_: x.new_empty(x.shape))
+scale = define(_scale, lambda x, *_: x.new_empty(x.shape))
 scale.register_autograd(_scale_backward, setup_context=_keep_for_scale)
 
 
@@ -86,8 +86,8 @@ def _row_losses_backward(
     return result.scatter_add_(1, target.long()[:, None], -grad[:, None]).to(logits.dtype)
 
 
-row_losses = _define(_row_losses, _three_vectors)
-row_losses_backward = _define(_row_losses_backward, lambda _, logits, *__: logits.new_empty(logits.shape))
+row_losses = define(_row_losses, _three_vectors)
+row_losses_backward = define(_row_losses_backward, lambda _, logits, *__: logits.new_empty(logits.shape))
 row_losses.register_autograd(
     lambda ctx, grad, *_: (row_losses_backward(grad, *ctx.saved_tensors), None),
     setup_context=_keep_operands_and_statistics,
@@ -119,27 +119,35 @@ def _head_backward(
     maximum: Tensor,
     total: Tensor,
     wanted: Sequence[bool],
-) -> list[Tensor]:
-    """The wanted ones of the input's, the weight's and the bias's gradients. Targets count from the shard's start."""
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The input's, the weight's and the bias's gradients. Targets count from the shard's start.
+
+    One that is not wanted is empty: PyTorch batches an operator only if it returns a fixed number of tensors.
+    """
     outside = (target < 0) | (target >= len(weight))
     operands = grad, input, weight, outside, target.masked_fill(outside, 0), maximum, total, None, bias
     results = run(LINEAR_CROSS_ENTROPY_LOSS_GRAD, *operands, skip=[i for i in range(3) if not wanted[i]])
-    return [each for each in results if each is not None]
+    results += [None] * (3 - len(results))  # without a bias there are two
+    of_input, of_weight, of_bias = (input.new_empty(0) if each is None else each for each in results)
+    return of_input, of_weight, of_bias
 
 
-def _head_backward_shapes(_: Tensor, input: Tensor, weight: Tensor, *rest: Any) -> list[Tensor]:
-    operands, wanted = (input, weight, rest[1]), rest[-1]
-    return [each.new_empty(each.shape) for each, is_wanted in zip(operands, wanted, strict=True) if is_wanted]
+def _head_backward_shapes(_: Tensor, input: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    shapes, wanted = (input.shape, weight.shape, weight.shape[:1]), rest[-1]
+    return tuple(
+        input.new_empty(shape if is_wanted else 0) for shape, is_wanted in zip(shapes, wanted, strict=True)
+    )
 
 
 def head_gradients(needs: Sequence[bool], grad: Tensor, *saved: Tensor | None) -> list[Tensor | None]:
     """One entry each for the input, the weight, the target and the bias."""
-    results = iter(head_backward(grad, *saved, [needs[0], needs[1], needs[3]]))
-    return [next(results) if is_needed else None for is_needed in needs]
+    of_input, of_weight, of_bias = head_backward(grad, *saved, [needs[0], needs[1], needs[3]])
+    gradients = of_input, of_weight, None, of_bias
+    return [each if is_needed else None for each, is_needed in zip(gradients, needs, strict=True)]
 
 
-head_losses = _define(_head_losses, _three_vectors)
-head_backward = _define(_head_backward, _head_backward_shapes)
+head_losses = define(_head_losses, _three_vectors)
+head_backward = define(_head_backward, _head_backward_shapes)
 head_losses.register_autograd(
     lambda ctx, grad, *_: tuple(head_gradients(ctx.needs_input_grad, grad, *ctx.saved_tensors)),
     setup_context=_keep_operands_and_statistics,
