@@ -15,8 +15,10 @@ from opfuse.core.report import Box, Fusion
 
 def _bytes(value: ir.Value) -> dims.Dim:
     facts = facts_of(value)
-    if facts.shape is None or facts.dtype is None or facts.constant or not facts.dtype.is_floating_point():
+    if facts.constant or (facts.dtype is not None and not facts.dtype.is_floating_point()):
         return 0
+    if facts.shape is None or facts.dtype is None:
+        return dims.unknown()
     return dims.product(facts.shape) * int(facts.dtype.itemsize)
 
 
@@ -26,13 +28,13 @@ def _is_idle_cast(node: ir.Node, read: Sequence[ir.Value]) -> bool:
 
 def _intermediate_bytes(edit: Edit) -> dims.Dim:
     """The float tensors that are no longer computed. A reshape holds no memory of its own."""
-    values = []
+    values, replaced = [], set(edit.replaced)
     for node, read in edit.removed.items():
         if node.op_type == "SoftmaxCrossEntropyLoss":
             values.append(read[0])  # it computes log-probabilities of that size
         elif node.op_type not in RESHAPES and node.domain != DOMAIN and not _is_idle_cast(node, read):
-            values.extend(value for value in node.outputs if value not in edit.replaced)
-    return sum(size for size in map(_bytes, values) if not dims.is_unknown(size))
+            values.extend(value for value in node.outputs if value not in replaced)
+    return sum(map(_bytes, values))
 
 
 def _is_setting(value: ir.Value) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
-from opfuse.core.dims import Dim
+from opfuse.core.dims import Dim, is_unknown
 from opfuse.errors import counted
 
 FORMAT_VERSION = 1
@@ -21,6 +21,12 @@ class Box:
     sources: tuple[int, ...] = ()
 
 
+def _json_size(size: Dim) -> int | str | None:
+    if is_unknown(size):
+        return None
+    return size if isinstance(size, int) else str(size)
+
+
 @dataclass(frozen=True)
 class Fusion:
     rule: str
@@ -31,6 +37,7 @@ class Fusion:
     replaced: Mapping[str, int]
     replaced_nodes: tuple[str, ...] = ()
     # The float tensors that are no longer computed; a formula where their sizes are dynamic.
+    # If one has a size without a name, this is an unknown dimension, and so is any sum that it enters.
     bytes_removed: Dim = 0
     before: tuple[Box, ...] = field(default=(), repr=False)
     after: tuple[Box, ...] = field(default=(), repr=False)
@@ -45,9 +52,7 @@ class Fusion:
             "operators": list(self.operators),
             "replaced": dict(self.replaced),
             "replaced_nodes": list(self.replaced_nodes),
-            "bytes_removed": self.bytes_removed
-            if isinstance(self.bytes_removed, int)
-            else str(self.bytes_removed),
+            "bytes_removed": _json_size(self.bytes_removed),
         }
 
 
@@ -81,6 +86,8 @@ class Verdict:
 
 
 def describe_bytes(size: Dim) -> str:
+    if is_unknown(size):
+        return "an unknown amount"
     if isinstance(size, int) and size >= 1 << 20:
         return f"{size / (1 << 20):.1f} MiB"
     return f"{size} bytes"

@@ -21,6 +21,21 @@ def test_a_site_lists_its_nodes_and_bytes():
     assert report_of(affine_model(), dims={"N": 10}).fused[0].bytes_removed == 10 * 3 * 4 * 4
 
 
+@pytest.mark.parametrize("rows", ["?", "N"])
+def test_a_saving_without_a_formula_is_unknown_and_so_is_its_group(rows):
+    report = report_of(
+        model(
+            f"""(float[5, 4] x, float[{rows}, 4] u) => (float[5, 4] y, float[{rows}, 4] v) {{
+                p = Mul(x, s) y = Add(p, s) q = Mul(u, s) v = Add(q, s) }}""",
+            s=normal(4),
+        )
+    )
+    sizes = [site["bytes_removed"] for site in json.loads(report.to_json())["fused"]]
+    assert sizes == [80, None if rows == "?" else "16*N"]
+    for text in str(report), report.to_html():
+        assert ("emoved an unknown amount of intermediates" in text) == (rows == "?")
+
+
 def test_the_head_removes_the_logits():
     report = report_of(tiny_lm.build(), dims={"batch": 2, "seq": 3})
     assert report.fused[-1].bytes_removed == 2 * 3 * tiny_lm.VOCABULARY * 4
