@@ -6,6 +6,7 @@ chain is fused only if that term is provably tiny.
 """
 
 import itertools
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,7 +15,7 @@ import onnx_ir as ir
 from opfuse.core import dims, graphs, views
 from opfuse.core.builder import Builder
 from opfuse.core.facts import Array, dtype_of, facts_of, known_shape, shape_of
-from opfuse.core.inference import constant_of
+from opfuse.core.inference import constant_of, stored_tensor
 from opfuse.core.inference.shapes import COMPARISONS, RESHAPES
 from opfuse.core.patterns import Match, op
 from opfuse.core.rules import Declined, Replacement, decline_unless_float, other_reader, rule
@@ -24,6 +25,8 @@ MAX_ABSOLUTE_ERROR = 2.0**-18
 _EPSILON = 2.0**-23
 # Beyond this, a step could overflow or underflow where the folded form does not.
 _MAX_GAIN = 2.0**40
+# A folded table of up to this many numbers is too small to matter.
+_SMALL_TABLE = 1024
 
 # These turn an error in the last bit into a large one, at an integer or at zero.
 _ABRUPT = ("Floor", "Ceil", "Round", "Sign", "Mod", "Sqrt", "Log", "Reciprocal", "NonZero", *COMPARISONS)
@@ -123,14 +126,41 @@ def _rounding_objection(history: list[tuple[Array, Array]], rounded: list[Array]
 
 
 def _abrupt_reader(result: ir.Value) -> str | None:
-    reached = [result]
+    reached, seen = [result], {result}
     for value in itertools.islice(reached, _SEARCH_LIMIT):
         for node in value.consumers():
             dtype = dtype_of(node.outputs[0]) if graphs.is_op(node, "Cast") else None
             if graphs.is_op(node, *_ABRUPT) or (dtype is not None and not dtype.is_floating_point()):
                 return node.op_type
             if graphs.is_op(node, *_PASSING_ON):
-                reached.extend(each for each in node.outputs if each not in reached)
+                reached.extend(each for each in node.outputs if each not in seen)
+                seen.update(node.outputs)
+    return None
+
+
+def _stored_numbers(steps: list[_Step]) -> int:
+    """How many numbers the model stores for these constants, which it may expand as it runs."""
+    count, seen, pending = 0, set(), [step.constant for step in steps]
+    while pending:
+        value = pending.pop()
+        if value in seen:
+            continue
+        seen.add(value)
+        held = facts_of(value).elements if (tensor := stored_tensor(value)) is None else tensor
+        if held is not None:
+            count += held.size
+        elif (node := value.producer()) is not None and facts_of(value).constant:
+            pending.extend(graphs.values_read(node))
+    return count
+
+
+def _size_objection(steps: list[_Step], size: int) -> Declined | None:
+    if size == 0:
+        return Declined("a constant is empty, so there is nothing to compute")
+    if size > _SMALL_TABLE and size > _stored_numbers(steps):
+        return Declined(
+            "the folded scale and bias would each be larger than all the chain's stored constants"
+        )
     return None
 
 
@@ -155,6 +185,9 @@ def fuse_chain(match: Match, b: Builder) -> Replacement | Declined:
     )
     if isinstance(window, Declined):
         return window
+    shape = dims.as_ints(known_shape(x)[window.start : window.stop]) or ()
+    if declined := _size_objection(steps, math.prod(shape)):
+        return declined
 
     dtype = dtype_of(x)
     assert dtype is not None
@@ -164,7 +197,6 @@ def fuse_chain(match: Match, b: Builder) -> Replacement | Declined:
         if declined := _rounding_objection(history, rounded):
             return declined
     result = match.root.outputs[0]
-    shape = dims.as_ints(known_shape(x)[window.start : window.stop]) or ()
     scale, bias = (
         b.constant(array.reshape(shape), None, f"{result.name}/{role}")
         for role, array in zip(("scale", "bias"), rounded, strict=True)

@@ -68,3 +68,37 @@ def test_a_linear_layer_keeps_its_bias():
 def test_the_chain_starts_after_a_shared_value():
     body = "u = Div(x, k) c = Sub(u, mean) n = Div(c, std) y = Max(n, u)"
     assert operators(fuse(chain(body, k=255), {"x": normal(4, 3)}).model) == {"Div": 1, "Scale": 1, "Max": 1}
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "c = Sub(x, column) y = Div(c, row)",
+        "c = Div(x, row) d = Sub(c, column) y = Mul(d, row)",
+        "table = Mul(column, row) c = Sub(x, row) y = Div(c, table)",
+        "table = Expand(row, sizes) c = Sub(x, table) y = Div(c, row)",
+    ],
+)
+def test_rows_and_columns_are_not_folded_into_tables(body):
+    weights = {
+        "column": np.full((50, 1), 2, np.float32),
+        "row": np.full(60, 3, np.float32),
+        "sizes": [50, 60],
+    }
+    assert "larger than" in declined(
+        model(f"(float[N, 50, 60] x) => (float[N, 50, 60] y) {{ {body} }}", **weights)
+    )
+
+
+def test_a_table_that_the_model_already_stores_is_folded():
+    original = model(
+        f"(float[N, 50, 60] x) => (float[N, 50, 60] y) {{ {NORMALISE} }}",
+        mean=normal(50, 60),
+        std=np.full(60, 3, np.float32),
+    )
+    assert operators(fuse(original, {"x": normal(2, 50, 60)}).model) == {"Scale": 1}
+
+
+def test_empty_constants_are_declined():
+    original = model(f"(float[N, 0] x) => (float[N, 0] y) {{ {NORMALISE} }}", mean=normal(0), std=normal(0))
+    assert "empty" in declined(original)
