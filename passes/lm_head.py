@@ -117,19 +117,24 @@ def _by_classes(b: Builder, weight: ir.Value, product: ir.Node) -> ir.Value:
     stored = stored_tensor(weight)
     if stored is None or weight.graph is None:
         return b.Transpose(weight, perm=[1, 0]) if flipped else weight
-    tensor = weights.transposed(stored) if flipped else stored
-    if tied := weights.stored_copy(tensor, weight.graph):
+    if tied := b.catalogue.copy_of(weight, flipped):
         return b.instead_of(weight, tied, transposed=flipped)
     if not flipped:
         return weight
     if other_reader(weight, readers):
         return b.Transpose(weight, perm=[1, 0])  # a second stored copy would make the file grow
-    return b.instead_of(weight, b.stored(tensor, f"{weight.name}/transposed"), transposed=True)
+    return b.instead_of(
+        weight, b.stored(weights.transposed(stored), f"{weight.name}/transposed"), transposed=True
+    )
 
 
 def _rearranged(value: ir.Value) -> ir.Value | None:
     node = graphs.producer(value, "Transpose", "Cast")
     return node.inputs[0] if node else views.reshaped(value)
+
+
+def _needed_in_full(reader: str) -> Declined:
+    return Declined(f"the logits are needed in full anyway: they are also {reader}", WITHOUT_THAT_READER)
 
 
 STATISTICS = Op(ONLINE_MAX_SUM.name, (Var("logits"), Var("target")), DOMAIN)
@@ -161,9 +166,14 @@ def fuse_head(match: Match, b: Builder) -> Replacement | Declined:
             return Declined(f"the logits pass through {node.op_type} between the head and the loss")
 
     old = match.root.outputs
-    replacement = Ruler(b, hidden, head.hidden, weight).for_shape_readers([*path.values, weight])
-    if reader := surviving_reader(path.values, {**replacement, **{value: value for value in old}}):
-        return Declined(f"the logits are needed in full anyway: they are also {reader}", WITHOUT_THAT_READER)
+    statistics = {value: value for value in old}
+    if reader := surviving_reader(path.values, statistics, ignore_shapes=True):
+        return _needed_in_full(reader)
+    # A weight that stays for other readers can go on being measured.
+    leaving = path.values if other_reader(weight, [product]) else [*path.values, weight]
+    replacement = Ruler(b, hidden, head.hidden, weight).for_shape_readers(leaving)
+    if reader := surviving_reader(path.values, replacement | statistics):
+        return _needed_in_full(reader)
     shard, target, classes = FusedNode.of(match.root).attributes, match["target"], path.logits.classes
     if shard["vocab_end_index"] == WHOLE_VOCABULARY:
         if not isinstance(classes, int):

@@ -76,6 +76,12 @@ def _flattens(node: ir.Node | None, opset: int) -> bool:
     return node.attributes.get_int("axis", 1) not in (-1, len(known_shape(node.outputs[0])) - 1)
 
 
+def _needed_in_full(reader: str) -> Declined:
+    return Declined(
+        f"the log-probabilities are needed in full anyway: they are also {reader}", WITHOUT_THAT_READER
+    )
+
+
 @rule("log-likelihood", PATTERN, order=50)
 def fuse_likelihood(match: Match, b: Builder) -> Replacement | Declined:
     """A pick from a log-softmax, or logsumexp minus a pick, becomes OnlineMaxSum and the fused loss."""
@@ -105,9 +111,9 @@ def fuse_likelihood(match: Match, b: Builder) -> Replacement | Declined:
             value: b.cast(ruler.reshape(_evaluate(b, terms, statistics), known_shape(value)), dtype_of(value))
             for value, terms in wanted.items()
         }
+    if reader := surviving_reader(formula.wide, replacement, ignore_shapes=True):
+        return _needed_in_full(reader)
     replacement |= ruler.for_shape_readers(formula.wide)
     if reader := surviving_reader(formula.wide, replacement):
-        return Declined(
-            f"the log-probabilities are needed in full anyway: they are also {reader}", WITHOUT_THAT_READER
-        )
+        return _needed_in_full(reader)
     return replacement

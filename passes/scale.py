@@ -52,8 +52,9 @@ def fuse_scale(match: Match, b: Builder) -> Replacement | Declined:
         )
 
     inner = [node.outputs[0] for node in match.nodes[1:]]
+    site = set(match.nodes)
     for value in inner:
-        if reader := other_reader(value, match.nodes):
+        if reader := other_reader(value, site):
             return Declined(
                 f"the product is also {reader}, so the Mul would have to stay", WITHOUT_THAT_READER
             )

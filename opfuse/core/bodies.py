@@ -1,6 +1,7 @@
 """The standard-ONNX form of fused nodes: as functions that travel with a model, or expanded in place."""
 
 import functools
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 
 import onnx_ir as ir
@@ -132,6 +133,7 @@ def attach_functions(model: ir.Model) -> None:
     has_fused_nodes = False
     built: dict[Hashable, ir.Function] = {}
     distinct: dict[bytes, ir.Function] = {}
+    counts: Counter[str] = Counter()
     for root in graphs.roots(model):
         for node in graphs.all_nodes(root):
             if node.domain != DOMAIN:
@@ -152,7 +154,8 @@ def attach_functions(model: ir.Model) -> None:
                 function.overload = ""
                 content = ir.serde.serialize_function(function).SerializeToString()
                 if content not in distinct:
-                    earlier = sum(other.name == function.name for other in distinct.values())
+                    earlier = counts[function.name]
+                    counts[function.name] += 1
                     function.overload = f"v{earlier + 1}" if earlier else ""
                     distinct[content] = model.functions[function.identifier()] = function
                 built[key] = distinct[content]

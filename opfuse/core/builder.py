@@ -24,6 +24,7 @@ from opfuse.core.facts import (
 from opfuse.core.inference import infer_new_node
 from opfuse.core.operator import DOMAIN, OPERATORS, Operator
 from opfuse.core.provenance import Origin
+from opfuse.core.weights import Catalogue
 from opfuse.errors import OpfuseError
 
 
@@ -33,8 +34,10 @@ class Builder:
     Every new value has its facts at once, so later steps can depend on them.
     """
 
-    def __init__(self, opset: int) -> None:
+    def __init__(self, opset: int, catalogue: Catalogue | None = None) -> None:
         self.opset = opset
+        # What the model already stores.
+        self.catalogue = catalogue or Catalogue()
         self._widens = self._in_body = False
         self.nodes: list[ir.Node] = []
         self.constants: list[ir.Value] = []

@@ -15,6 +15,7 @@ from opfuse.core.provenance import Origin
 from opfuse.core.recording import record
 from opfuse.core.report import Fusion, Miss
 from opfuse.core.rules import Declined, Replacement, Rule
+from opfuse.core.weights import Catalogue
 from opfuse.errors import OpfuseError
 
 # A target's say on each fused node that a rule proposes.
@@ -55,6 +56,7 @@ class Driver:
         self._model = model
         self._gate = gate
         self._names = Names(model)
+        self._catalogue = Catalogue()
         self._declined: dict[ir.Node, tuple[Rule, Declined]] = {}
         self._reshapes: dict[ir.Node, None] = {}
         self.fusions: list[Fusion] = []
@@ -95,7 +97,7 @@ class Driver:
         site = graphs.label(root)
         # The matches are listed first: a rewrite changes what a lazy search would find.
         for match in list(rule.pattern.matches(root.outputs[0])):
-            builder = Builder(self._model.opset_imports.get("", 1))
+            builder = Builder(self._model.opset_imports.get("", 1), self._catalogue)
             outcome: Edit | Declined
             answer = _ask(rule, match, builder)
             if isinstance(answer, Declined):

@@ -2,14 +2,14 @@
 
 import graphlib
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
-from opfuse.core import graphs, provenance, views
+from opfuse.core import graphs, provenance, views, weights
 from opfuse.core.builder import Builder
-from opfuse.core.facts import facts_of, set_facts, shape_of
+from opfuse.core.facts import MAX_TRACKED_ELEMENTS, facts_of, set_facts, shape_of
 from opfuse.core.inference.declarations import declare
 from opfuse.core.names import Names
 from opfuse.core.operator import DOMAIN
@@ -48,6 +48,10 @@ class Editor:
             for body in graphs.subgraphs(node)
             for inner in graphs.all_nodes(body)
         }
+        self._output_places: dict[ir.Value, list[int]] = {}
+        for index, value in enumerate(graph.outputs):
+            self._output_places.setdefault(value, []).append(index)
+        self._tables: dict[Hashable, ir.Value] = {}
         self._edits = 0
 
     def apply(self, root: ir.Node, replacement: Replacement, builder: Builder) -> Edit | Declined:
@@ -76,11 +80,13 @@ class Editor:
         base = next(iter(replacement)).name or root.op_type
         for old, new in replacement.items():
             self._substitute(old, new)
+        self._share_tables(builder)
         self._adopt(builder, base)
+        built = set(builder.nodes)
         removed = self.remove_dead([*replacement, *replacement.values()])
         return Edit(
             [node for node in builder.nodes if node.graph is not None],
-            {node: read for node, read in removed.items() if node not in builder.nodes},
+            {node: read for node, read in removed.items() if node not in built},
             list(replacement),
             list(_origins(builder)),
             dropped,
@@ -106,9 +112,10 @@ class Editor:
     def _with_own_values(self, replacement: Replacement, builder: Builder) -> Replacement:
         """Each old value hands its name on, so each needs a new value to itself."""
         result: dict[ir.Value, ir.Value] = {}
+        free = {value for node in builder.nodes for value in node.outputs}
         for old, new in replacement.items():
-            is_free = new.producer() in builder.nodes and new not in result.values()
-            result[old] = new if is_free else builder.Identity(new)
+            result[old] = new if new in free else builder.Identity(new)
+            free.discard(new)
         return result
 
     def _readers_up_to(self, limit: tuple[int, ...], values: Replacement) -> set[ir.Node]:
@@ -130,15 +137,35 @@ class Editor:
             new.type, new.shape = old.type, old.shape
         new.meta.update(old.meta)
         set_facts(new, facts)
-        old.replace_all_uses_with(new, replace_graph_outputs=True)
+        for index in self._output_places.pop(old, ()):
+            self._graph.outputs[index] = new
+            self._output_places.setdefault(new, []).append(index)
+        for node, index in old.uses():
+            graphs.set_input(node, index, new)
         # Its producer may stay for the sake of another output.
         old.name = self._names.fresh(f"{old.name}/unused")
+
+    def _share_tables(self, builder: Builder) -> None:
+        """Sites that share a weight also share what is made of it, or the file would grow with each."""
+        origins = {new: origin for _, new, origin in builder.stand_ins}
+        for value in filter(graphs.is_used, builder.constants):
+            tensor = value.const_value
+            is_table = isinstance(tensor, ir.Tensor) and tensor.size > MAX_TRACKED_ELEMENTS
+            if tensor is None or not is_table or tensor.dtype.is_string():
+                continue
+            # Two weights stay apart even if they are equal, since each has its own gradient.
+            key = origins.get(value), weights.fingerprint(tensor)
+            if key in self._tables and self._tables[key].is_initializer():
+                value.replace_all_uses_with(self._tables[key])
+            else:
+                self._tables[key] = value
 
     def _adopt(self, builder: Builder, base: str) -> None:
         for value in builder.constants:
             if value.uses():
                 value.name = self._names.fresh(value.name or f"{base}/constant")
                 self._graph.register_initializer(value)
+                builder.catalogue.add(value)
         for node in builder.nodes:
             node.name = self._names.fresh(f"{base}/{node.name or node.op_type}")
             for index, value in enumerate(node.outputs):
@@ -163,16 +190,15 @@ class Editor:
             elif node.graph is not None and _is_pure(node) and not any(map(graphs.is_used, node.outputs)):
                 removed[node] = list(graphs.values_read(node))
                 pending.extend(removed[node])
-                graphs.disconnect(node)
-                graph.remove(node)
+                graphs.remove(node, graph)
         return removed
 
 
 def _origins(builder: Builder) -> Iterator[provenance.Origin]:
     for _, new, origin in builder.stand_ins:
         if new not in builder.constants:
-            for node, index in new.uses():
-                if node in builder.nodes:
+            for node in builder.nodes:
+                for index in (place for place, value in enumerate(node.inputs) if value is new):
                     yield replace(origin, now=new.name or "", reader=node.name or "", index=index)
         elif graphs.is_used(new):
             yield replace(origin, now=new.name or "")

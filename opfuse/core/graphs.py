@@ -6,6 +6,8 @@ import onnx_ir as ir
 
 from opfuse.errors import OpfuseError
 
+_FEW_INPUTS = 16
+
 
 def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
     for attribute in node.attributes.data.values():
@@ -87,6 +89,15 @@ def is_used(value: ir.Value) -> bool:
     return value.is_graph_output() or bool(value._uses)
 
 
+def readers(value: ir.Value) -> Iterator[ir.Node]:
+    """The node of each use. Unlike `consumers()` this copies nothing, so the graph must not change meanwhile."""
+    return (use.node for use in value._uses)
+
+
+def use_count(value: ir.Value) -> int:
+    return len(value._uses)
+
+
 def label(node: ir.Node) -> str:
     """The node's name. Exporters often leave it empty; then its first output stands in."""
     return node.name or next((value.name for value in node.outputs if value.name), "")
@@ -121,10 +132,31 @@ def sort(graph: ir.Graph) -> None:
             raise OpfuseError(f"the graph has a cycle, so it cannot run: {shown}") from None
 
 
+def set_input(node: ir.Node, index: int, value: ir.Value | None) -> None:
+    if len(node.inputs) <= _FEW_INPUTS:
+        node.replace_input_with(index, value)
+        return
+    # That call visits every input in Python, and a Sum may have thousands that each change in turn.
+    if (old := node.inputs[index]) is not None:
+        old._remove_usage(node, index)
+    node._inputs = (*node._inputs[:index], value, *node._inputs[index + 1 :])
+    if value is not None:
+        value._add_usage(node, index)
+    if old is not None:
+        node._drop_sharding_for_value(old)
+
+
 def disconnect(node: ir.Node) -> None:
     """Stop a node, and the nodes of its subgraphs, from reading anything."""
     for index in range(len(node.inputs)):
-        node.replace_input_with(index, None)
+        set_input(node, index, None)
     for graph in subgraphs(node):
         for inner in graph:
             disconnect(inner)
+
+
+def remove(node: ir.Node, graph: ir.Graph) -> None:
+    """Take out a node that nothing reads. `Graph.remove` would go through all the graph's outputs each time."""
+    disconnect(node)
+    node.graph = None
+    graph._nodes.remove(node)

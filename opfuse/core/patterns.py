@@ -46,6 +46,15 @@ class Pattern(abc.ABC):
         """The op types that the pattern's last node can have."""
         return frozenset()
 
+    def may_bind(self, value: ir.Value) -> bool:
+        """A quick look at the value's producer. False only if `bind` would find nothing."""
+        return True
+
+    @property
+    def crosses_copies(self) -> bool:
+        """Whether the pattern looks through the copies at its root by itself."""
+        return False
+
     def matches(self, value: ir.Value) -> Iterator[Match]:
         return self.bind(value, Match())
 
@@ -90,6 +99,10 @@ class Op(Pattern):
     def root_types(self) -> frozenset[str]:
         return frozenset([self.op_type])
 
+    def may_bind(self, value: ir.Value) -> bool:
+        node = value.producer()
+        return node is not None and node.op_type == self.op_type
+
     def bind(self, value: ir.Value, match: Match) -> Iterator[Match]:
         node = value.producer()
         if node is None or (node.domain, node.op_type, value.index()) != (self.domain, self.op_type, 0):
@@ -106,7 +119,7 @@ class Op(Pattern):
             yield match
             return
         pattern = self.operands[index]
-        if not isinstance(pattern, Var | _Through):
+        if not isinstance(pattern, Var | _Through) and not pattern.crosses_copies:
             pattern = through(views.copied, pattern)
         for extended in pattern.bind(inputs[index], match):
             yield from self._bind_operands(inputs, index + 1, extended)
@@ -120,6 +133,9 @@ class _Either(Pattern):
     @property
     def root_types(self) -> frozenset[str]:
         return self.left.root_types | self.right.root_types
+
+    def may_bind(self, value: ir.Value) -> bool:
+        return self.left.may_bind(value) or self.right.may_bind(value)
 
     def bind(self, value: ir.Value, match: Match) -> Iterator[Match]:
         yield from self.left.bind(value, match)
@@ -135,6 +151,13 @@ class _Refined(Pattern):
     def root_types(self) -> frozenset[str]:
         return self.inner.root_types
 
+    def may_bind(self, value: ir.Value) -> bool:
+        return self.inner.may_bind(value)
+
+    @property
+    def crosses_copies(self) -> bool:
+        return self.inner.crosses_copies
+
     def bind(self, value: ir.Value, match: Match) -> Iterator[Match]:
         for found in self.inner.bind(value, match):
             yield from self.refine(value, found)
@@ -145,10 +168,17 @@ class _Through(Pattern):
     step: views.Step
     inner: Pattern
 
+    @property
+    def crosses_copies(self) -> bool:
+        return self.step in (views.copied, views.reshaped, views.widened, views.carried)
+
     def bind(self, value: ir.Value, match: Match) -> Iterator[Match]:
+        nodes = list(match.nodes)
         for each in views.trail(value, self.step):
-            yield from self.inner.bind(each, match)
-            match = match.with_node(each.producer())
+            if self.inner.may_bind(each):
+                yield from self.inner.bind(each, Match(match.values, tuple(nodes)))
+            if (node := each.producer()) is not None:
+                nodes.append(node)
 
 
 def through(step: views.Step, pattern: Pattern) -> Pattern:

@@ -1,6 +1,6 @@
 """A rule looks at a match and answers with a replacement or a reason. It never edits the graph."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -78,20 +78,32 @@ def other_reader(value: ir.Value, inside: Iterable[ir.Node]) -> str | None:
     """What else needs the value's contents, in words. A Shape node needs only its dimensions."""
     if value.is_graph_output():
         return "a graph output"
-    ours = set(inside)
-    for reader in value.consumers():
+    ours = inside if isinstance(inside, Set) else set(inside)
+    for reader in graphs.readers(value):
         if reader not in ours and not (graphs.is_op(reader, "Shape") and reader.graph is value.graph):
             return f"read by {reader.op_type}"
     return None
 
 
-def surviving_reader(values: Sequence[ir.Value], replacement: Replacement) -> str | None:
-    """What would still need one of these values after the replacement, in words."""
+def surviving_reader(
+    values: Sequence[ir.Value], replacement: Replacement, ignore_shapes: bool = False
+) -> str | None:
+    """What would still need one of these values after the replacement, in words.
+
+    With `ignore_shapes`, a rule can ask before it goes through all their readers to replace the Shape nodes.
+    """
     gone: set[ir.Node] = set()
+    among = set(values)
+
+    def staying(value: ir.Value) -> Iterator[ir.Node]:
+        excused = ("Shape",) if ignore_shapes and value in among else ()
+        return (
+            each for each in graphs.readers(value) if each not in gone and not graphs.is_op(each, *excused)
+        )
 
     def is_needed(value: ir.Value) -> bool:
         return value not in replacement and (
-            value.is_graph_output() or not gone.issuperset(value.consumers())
+            value.is_graph_output() or next(staying(value), None) is not None
         )
 
     pending = list(replacement)
@@ -105,7 +117,7 @@ def surviving_reader(values: Sequence[ir.Value], replacement: Replacement) -> st
         if value.is_graph_output():
             return "a graph output"
         # A reader that is itself one of the values has a reader of its own to name.
-        for reader in value.consumers():
-            if reader not in gone and not any(output in values for output in reader.outputs):
+        for reader in staying(value):
+            if among.isdisjoint(reader.outputs):
                 return f"read by {reader.op_type}"
     return None

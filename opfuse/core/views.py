@@ -22,7 +22,7 @@ from opfuse.errors import OpfuseError
 # From a value to the one it passes on, or None if its producer does more than that.
 Step = Callable[[ir.Value], ir.Value | None]
 
-
+_CROWD = 16
 _WIDENINGS = {(FLOAT16, FLOAT32), (BFLOAT16, FLOAT32), (INT32, INT64)}
 
 
@@ -109,10 +109,16 @@ def widened(value: ir.Value) -> ir.Value | None:
 
 
 def trail(value: ir.Value, *steps: Step) -> Iterator[ir.Value]:
-    """The value, and each earlier one that any of the steps leads to."""
+    """The value, and each earlier one that any of the steps leads to.
+
+    Once a crowd of other readers has joined the way, it soon ends: each of them may walk the rest too.
+    """
     current: ir.Value | None = value
-    while current is not None:
+    others = crowded_steps = 0
+    while current is not None and crowded_steps <= _CROWD:
         yield current
+        others += max(graphs.use_count(current) - 1, 0)
+        crowded_steps += others > _CROWD
         current = next((found for step in steps if (found := step(current)) is not None), None)
 
 
