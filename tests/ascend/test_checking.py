@@ -112,6 +112,20 @@ def test_a_chip(check):
     assert "has no Scale" in str(check([SCALE], "Ascend310B1").errors[0])
 
 
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"\n", "is empty"),
+        (b"[\n// x\n]", "no comments"),
+        (b"```json\n[]", "Markdown"),
+        (b"[{},\n]", "comma"),
+    ],
+)
+def test_a_usual_slip_in_the_json_is_named(check, content, cause):
+    with pytest.raises(opfuse.OpfuseError, match=f"line .*{cause}"):
+        check(content)
+
+
 def test_a_bare_object(check):
     assert "array" in str(check(SCALE).errors[0])
 

@@ -11,7 +11,7 @@ import pytest
 import opfuse
 from opfuse.ascend import plugin
 from opfuse.core.facts import BFLOAT16, FLOAT16
-from opfuse.core.operator import Attribute, Operand, Operator
+from opfuse.core.operator import OPERATORS, Attribute, Operand, Operator
 from opfuse.models import sites, tiny_lm
 from support import BF16, affine_model, assert_close, model, normal, operators, run_stock
 
@@ -272,6 +272,16 @@ def test_a_gradient_from_a_softmax_has_a_case_without_a_gap(tmp_path):
     [path] = export(original, tmp_path).folder.glob("msopst/*_case.json")
     [case] = json.loads(path.read_text())
     assert ["value" in each for each in case["input_desc"]] == [True] * 8
+
+
+def test_a_gap_that_cannot_be_filled_gives_a_note_and_no_case(tmp_path, monkeypatch):
+    inputs = Operand("x"), Operand("gain", optional=True), Operand("shift", optional=True)
+    operator = Operator("Gappy", "", inputs, (Operand("y"),), compute=lambda x, gain, shift: x + shift)
+    monkeypatch.setitem(OPERATORS, "Gappy", operator)
+    result = export(model('(float[2] x) => (float[2] y) { y = ai.opfuse.Gappy(x, "", x) }'), tmp_path)
+    assert "0_Gappy has no msopst case: msopst cannot leave out gain" in " ".join(result.notes)
+    assert json.loads((tmp_path / "msopst" / "Gappy_case.json").read_text()) == []
+    assert "warning" not in json.loads((tmp_path / "msopgen" / "Gappy.json").read_text())[0]
 
 
 def test_no_file_invites_a_kernel_over_huaweis_own(tmp_path):

@@ -17,6 +17,22 @@ def _refuse_constant(word: str) -> NoReturn:
     raise ValueError(f"{word} is not a JSON number")
 
 
+def _cause(error: Exception) -> str:
+    """Python's message gives the place. This names the usual mistakes there."""
+    if not isinstance(error, json.JSONDecodeError):
+        return ""
+    before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :].lstrip()
+    if not before and not after:
+        return "; the file is empty"
+    if after.startswith(("//", "/*", "#")):
+        return "; JSON has no comments"
+    if after.startswith("```"):
+        return "; remove the Markdown fence"
+    if before.endswith(",") and after.startswith(("]", "}")):
+        return "; remove the comma before the closing bracket"
+    return ""
+
+
 def _read(path: Path) -> Any:
     try:
         data = path.read_bytes()
@@ -28,7 +44,7 @@ def _read(path: Path) -> Any:
     try:
         return json.loads(data.decode("utf-8-sig"), parse_constant=_refuse_constant)
     except (ValueError, RecursionError) as error:
-        raise OpfuseError(f"{path}: not JSON in UTF-8: {error} [E10025]") from error
+        raise OpfuseError(f"{path}: not JSON in UTF-8: {error}{_cause(error)} [E10025]") from error
 
 
 def check_atc(path: str | os.PathLike[str], soc: str | None = None) -> Checked:
