@@ -13,14 +13,17 @@ from typing import TypeAlias
 
 _MAX_TERMS = 16
 _MAX_DEGREE = 16
+# Symbols in a dimension, counting those inside other symbols.
+_MAX_SYMBOLS = 512
+INT64_MAX = 2**63 - 1
+# Whether a model's own arithmetic overflows is judged for sizes up to this.
+_LARGEST_SIZE = 2**30 - 1
 _serials = itertools.count()
 _interned: weakref.WeakValueDictionary[Hashable, _Symbol] = weakref.WeakValueDictionary()
 
 
 class _Symbol:
     """A named size, an unknown, or a function of other dimensions that is no polynomial."""
-
-    __slots__ = ("__weakref__", "handle", "kind", "name", "nonnegative", "operands", "serial")
 
     def __init__(
         self, kind: str, nonnegative: bool, name: str | None = None, operands: Collection[Dim] = ()
@@ -32,6 +35,10 @@ class _Symbol:
         self.handle = name
         self.operands = operands
         self.serial = next(_serials)
+        inner = [symbol for operand in operands for symbol in _symbols(operand)]
+        self.count: int = 1 + sum(symbol.count for symbol in inner)
+        self.disputed: bool = kind in ("disputed", "or") or any(symbol.disputed for symbol in inner)
+        self.largest: int = max(map(_largest, operands), default=_LARGEST_SIZE if nonnegative else INT64_MAX)
 
 
 _Terms: TypeAlias = dict[tuple[_Symbol, ...], int]
@@ -78,13 +85,17 @@ class Expr:
         return -self + other
 
     def __repr__(self) -> str:
+        if is_unknown(self):
+            return "?"
+        if name := name_of(self):
+            return name
         parts = []
         for factors, weight in self.terms.items():
-            names = [symbol.name for symbol in factors if symbol.name]
-            if len(names) < len(factors):
-                return "?"
+            # PyTorch names a dimension by its formula, such as `seq - 1`.
+            names = [name if name.isidentifier() else f"({name})" for name in (str(s.name) for s in factors)]
             parts.append("*".join([str(weight)] * (weight != 1 or not names) + sorted(names)))
-        return "+".join(sorted(parts, reverse=True)).replace("+-", "-")
+        first, *others = sorted(parts, key=lambda part: (not part.startswith("-"), part), reverse=True)
+        return first + "".join(part if part.startswith("-") else f"+{part}" for part in others)
 
 
 Dim: TypeAlias = int | Expr
@@ -95,13 +106,36 @@ def _terms(dim: Dim) -> _Terms:
     return dim.terms if isinstance(dim, Expr) else {(): dim} if dim else {}
 
 
+def _symbols(dim: Dim) -> list[_Symbol]:
+    return [symbol for factors in _terms(dim) for symbol in factors]
+
+
 def _from_terms(terms: _Terms) -> Dim:
     terms = {factors: weight for factors, weight in terms.items() if weight}
     if not any(terms):
         return terms.get((), 0)
-    if len(terms) > _MAX_TERMS or max(map(len, terms)) > _MAX_DEGREE:
+    if (
+        len(terms) > _MAX_TERMS
+        or max(map(len, terms)) > _MAX_DEGREE
+        or max(map(abs, terms.values())) > INT64_MAX
+        or sum(symbol.count for factors in terms for symbol in factors) > _MAX_SYMBOLS
+    ):
         return unknown_integer()
+    for factors, weight in terms.items():
+        if (plain := _without_stand_in(factors)) is not None:
+            return _from_terms({**terms, factors: 0}) + plain * weight
     return Expr(terms)
+
+
+def _without_stand_in(factors: tuple[_Symbol, ...]) -> Dim | None:
+    """The product with a plain size for a `nonzero_or`, if the other factors are 0 whenever the two differ."""
+    for index, symbol in enumerate(factors):
+        if symbol.kind == "or" and len(factors) > 1:
+            size, _, guard = symbol.operands
+            rest = Expr({factors[:index] + factors[index + 1 :]: 1})
+            if is_zero_with(rest, guard):
+                return rest * size
+    return None
 
 
 def _alone(dim: Dim) -> _Symbol | None:
@@ -112,6 +146,8 @@ def _alone(dim: Dim) -> _Symbol | None:
 
 
 def _shared(key: Hashable, symbol: _Symbol) -> Expr:
+    if symbol.count > _MAX_SYMBOLS:
+        return unknown() if symbol.nonnegative else unknown_integer()
     return Expr({(_interned.setdefault(key, symbol),): 1})
 
 
@@ -141,6 +177,15 @@ def unknown_integer() -> Expr:
     return Expr({(_Symbol("unknown", False),): 1})
 
 
+def disputed() -> Expr:
+    """An unknown size that ONNX's inference gets wrong, so that a file's declaration of it is no evidence."""
+    return Expr({(_Symbol("disputed", True),): 1})
+
+
+def is_disputed(dim: Dim) -> bool:
+    return any(symbol.disputed for symbol in _symbols(dim))
+
+
 def name_of(dim: Dim) -> str | None:
     symbol = _alone(dim)
     return symbol.name if symbol else None
@@ -156,16 +201,25 @@ def evaluate(dim: Dim, size_of: Callable[[Dim], int]) -> int:
 
     def value(symbol: _Symbol) -> int:
         operands = [evaluate(each, size_of) for each in symbol.operands]
-        if symbol.kind == "divide":
-            return int(operands[0] / (operands[1] or 1))
-        return (min if symbol.kind == "min" else max)(operands) if operands else size_of(Expr({(symbol,): 1}))
+        match symbol.kind:
+            case "divide":
+                return _truncated(operands[0], operands[1] or 1)
+            case "or":
+                return operands[0] or operands[1]
+            case "min":
+                return min(operands)
+            case "max":
+                return max(operands)
+            case "broadcast":
+                return max(operands) if all(operands) else 0
+        return size_of(Expr({(symbol,): 1}))
 
     return sum(weight * math.prod(map(value, factors)) for factors, weight in _terms(dim).items())
 
 
 def is_unknown(dim: Dim) -> bool:
     """Whether nothing relates this dimension to a number or a named size."""
-    return isinstance(dim, Expr) and repr(dim) == "?"
+    return not all(symbol.name for symbol in _symbols(dim))
 
 
 def is_nonnegative(dim: Dim) -> bool:
@@ -173,6 +227,79 @@ def is_nonnegative(dim: Dim) -> bool:
         weight > 0 and all(symbol.nonnegative for symbol in factors)
         for factors, weight in _terms(dim).items()
     )
+
+
+def is_positive(dim: Dim) -> bool:
+    def is_never_zero(symbol: _Symbol) -> bool:
+        if symbol.kind == "or":
+            return is_positive(list(symbol.operands)[1])
+        return symbol.kind == "max" and any(map(is_positive, symbol.operands))
+
+    return is_nonnegative(dim) and any(all(map(is_never_zero, factors)) for factors in _terms(dim))
+
+
+def _ways_to_vanish(dim: Dim) -> list[set[_Symbol]]:
+    """If the dimension is 0, then so is every symbol of one of these sets."""
+    terms = _terms(dim)
+    if is_positive(dim):
+        return []
+    if len(terms) != 1:
+        return [{factors[0] for factors in terms if len(factors) == 1} if is_nonnegative(dim) else set()]
+    ways = []
+    for symbol in _symbols(dim):
+        if symbol.kind in ("min", "broadcast"):
+            ways += [{symbol, *way} for operand in symbol.operands for way in _ways_to_vanish(operand)]
+        elif symbol.kind == "or":
+            ways += [{symbol, *way} for way in _ways_to_vanish(next(iter(symbol.operands)))]
+        elif not is_positive(Expr({(symbol,): 1})):
+            ways.append({symbol})
+    return ways
+
+
+def _vanishes(dim: Dim, zeros: set[_Symbol]) -> bool:
+    def is_zero(symbol: _Symbol) -> bool:
+        operands = [_vanishes(operand, zeros) for operand in symbol.operands]
+        if symbol in zeros or not operands:
+            return symbol in zeros
+        if symbol.kind in ("min", "broadcast") and symbol.nonnegative:
+            return any(operands)
+        if symbol.kind == "or":
+            return operands[0] and operands[1]
+        return operands[0] if symbol.kind == "divide" else all(operands)
+
+    return all(any(map(is_zero, factors)) for factors in _terms(dim))
+
+
+def is_zero_with(dim: Dim, other: Dim) -> bool:
+    """Whether `dim` is 0 in every run in which `other` is."""
+    return dim == other or all(_vanishes(dim, zeros) for zeros in _ways_to_vanish(other))
+
+
+def nonzero_or(size: Dim, otherwise: Dim, guard: Dim = 0) -> Dim:
+    """`size`, or `otherwise` in a run where that is 0. In such a run `guard` is known to be 0 too."""
+    if size == 0:
+        return otherwise
+    if is_zero_with(otherwise, size) or is_positive(guard):
+        return size
+    return _shared(("or", size, otherwise, guard), _Symbol("or", True, operands=(size, otherwise, guard)))
+
+
+def _largest(dim: Dim, bits: int = 64) -> int:
+    def of_product(factors: tuple[_Symbol, ...]) -> int:
+        if bits == 64 and all(symbol.largest < 2**48 for symbol in factors):
+            # Different sizes multiply to a count of elements, which memory keeps far below 64 bits.
+            return max((symbol.largest ** factors.count(symbol) for symbol in factors), default=1)
+        return math.prod(symbol.largest for symbol in factors)
+
+    return sum(abs(weight) * of_product(factors) for factors, weight in _terms(dim).items())
+
+
+def wrapped(dim: Dim, bits: int) -> Dim:
+    """What a signed integer of this width holds when it is given the value."""
+    half = 1 << (bits - 1)
+    if isinstance(dim, int):
+        return (dim + half) % (2 * half) - half
+    return dim if _largest(dim, bits) < half else unknown_integer()
 
 
 def differ(a: Dim, b: Dim) -> bool:
@@ -187,10 +314,14 @@ def product(dims: Iterable[Dim]) -> Dim:
     return result
 
 
+def _truncated(a: int, b: int) -> int:
+    return abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
+
+
 def divide(a: Dim, b: Dim) -> Dim:
     """Integer division towards zero, as ONNX's Div."""
     if isinstance(a, int) and isinstance(b, int):
-        return abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
+        return _truncated(a, b)
     exact = _divide_exactly(a, b)
     if exact is not None:
         return exact
@@ -248,6 +379,9 @@ def _broadcast_dim(a: Dim, b: Dim) -> Dim:
     if isinstance(a, int) or isinstance(b, int):
         return a if isinstance(a, int) else b
     for whole, clipped in (a, b), (b, a):
+        # Beside a size of 0, whatever stands in for it gives 0 or fails.
+        if (symbol := _alone(clipped)) and symbol.kind == "or" and next(iter(symbol.operands)) == whole:
+            return whole
         # Position tables are sliced to min(sequence, limit), which never outgrows the sequence.
         if all(dim == whole or is_nonnegative(dim - 1) for dim in _operands("min", clipped)) and (
             whole in _operands("min", clipped)

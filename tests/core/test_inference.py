@@ -132,3 +132,69 @@ def test_dimension_arithmetic_agrees_with_integers(numbers):
     actual = (values["M"] * a + b) * (values["N"] * c + d) - values["M"]
     assert eval(repr(expression), values) == actual
     assert actual >= 0 or not dims.is_nonnegative(expression)
+
+
+def target(*entries):
+    """Nodes that make `t` from x's axes (numbers) and from constants (names)."""
+    nodes = [f"s{axis} = Shape<start = {axis}, end = {axis + 1}>(x)" for axis in range(2)]
+    names = ", ".join(entry if isinstance(entry, str) else f"s{entry}" for entry in entries)
+    return f"{' '.join(nodes)} t = Concat<axis = 0>({names}) "
+
+
+MERGED = "f = Flatten<axis = 2>(x) "
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        # A 0 would copy the same size, or has no axis to copy.
+        (target(0, 1, "minus", "v1") + "y = Reshape(x, t)", "[B, S, 8, 1]"),
+        (target("v1", "v1", "v8", 0, 1) + "y = Reshape(x, t)", "[1, 1, 8, B, S]"),
+        # With S = 0 the second axis copies the 8.
+        (target(0, 1, "v8") + MERGED + "y = Reshape(f, t)", "[B, ?, 8]"),
+        (target(0, 1, "v8") + MERGED + "y = Reshape<allowzero = 1>(f, t)", "[B, S, 8]"),
+        # That needs B = 0 too, so the product is still known, and so is a sum with x.
+        (target(0, 1, "v8") + MERGED + "r = Reshape(f, t) y = Flatten<axis = 2>(r)", "[B*S, 8]"),
+        (target(0, 1, "v8") + MERGED + "r = Reshape(f, t) y = Add(r, x)", "[B, S, 8]"),
+        # With S = 0 these could not run.
+        (target("v1", 1, "v8") + "r = ReduceSum<keepdims = 0>(x, v0) y = Reshape(r, t)", "[1, S, 8]"),
+        (target(1, 1, "minus") + "r = ReduceSum<keepdims = 0>(x, v0) y = Reshape(r, t)", "[S, S, ?]"),
+        ('y = Einsum<equation = "bsd,btd->bst">(x, x)', "[B, S, S]"),
+        ("y = PRelu(x, x)", "[B, S, 8]"),
+        ("f = Constant<value_floats = [1.0, 1.0, 2.5]>() y = Resize(x, , f)", "[B, S, 20]"),
+        ('y = MaxPool<kernel_shape = [3], strides = [2], auto_pad = "SAME_UPPER">(x)', "[B, S, 4]"),
+        ("s = Shape(x) n = Cast<to = 6>(s) t = Cast<to = 7>(n) y = ConstantOfShape(t)", "[B, S, 8]"),
+    ],
+)
+def test_sizes_that_stay_proven(body, expected):
+    assert shape_of_y(body) == expected
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        "k{1} = Mul(k{0}, k{0})",
+        "a{0} = Add(k{0}, v1) k{1} = Mul(a{0}, k{0})",
+        "a{0} = Div(k{0}, v8) b{0} = Min(k{0}, v8) k{1} = Add(a{0}, b{0})",
+    ],
+)
+def test_repeated_arithmetic_stays_small(step):
+    steps = " ".join(step.format(index, index + 1) for index in range(100))
+    loaded = io.load(model(f"(float[B, 3] x) => (int64[2] k100) {{ k0 = Shape(x) {steps} }}", **CONSTANTS))
+    infer(loaded)
+    symbolic, number = facts_of(loaded.graph.outputs[0]).elements
+    assert abs(number) <= 2**63
+    reads = []
+    dims.evaluate(symbolic, lambda part: reads.append(part) or 1)
+    assert len(reads) < 1000
+
+
+def test_a_size_beyond_64_bits_is_unknown():
+    body = "a = Tile(x, end) y = Tile(a, end)"
+    assert shape_of_y(body, "float[2] x") == "[?]"
+
+
+def test_a_formula_keeps_the_meaning_of_a_name_that_is_one():
+    rows, size = dims.named("seq - 1"), dims.named("n")
+    assert str(rows) == "seq - 1"
+    assert eval(str(3 * rows * size - rows), {"seq": 5, "n": 7}) == 3 * 4 * 7 - 4

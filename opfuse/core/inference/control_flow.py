@@ -7,6 +7,7 @@ import onnx_ir as ir
 from opfuse.core import dims
 from opfuse.core.facts import BOOL, INT64, UNKNOWN, Facts
 from opfuse.core.inference.call import Call, normal_axis
+from opfuse.core.inference.declarations import declared
 
 # Infers a subgraph from its inputs' facts, and returns its outputs' facts.
 Visit = Callable[[ir.Graph, Sequence[Facts]], list[Facts]]
@@ -53,8 +54,24 @@ def _loop(call: Call, visit: Visit) -> list[Facts]:
             carried[index], settled = either(before, after), False
         if settled:
             finals = [either(before, after) for before, after in zip(carried, results, strict=False)]
-            # After zero iterations a stacked output's other axes are the runtime's guess.
-            return finals + [_stacked(step, dims.unknown()) for step in results[len(carried) :]]
+            steps = results[len(carried) :]
+            if not _runs_at_least_once(call):
+                steps = list(map(_without_steps, steps, call.attribute("body").outputs[1 + len(carried) :]))
+            return finals + [_stacked(step, dims.unknown()) for step in steps]
+
+
+def _runs_at_least_once(call: Call) -> bool:
+    limits = [facts.elements for facts in call.inputs[:2] if facts is not None]
+    return all(each is not None and all(map(dims.is_positive, each.ravel().tolist())) for each in limits)
+
+
+def _without_steps(step: Facts, output: ir.Value) -> Facts:
+    """After zero iterations ONNX Runtime knows only the numbers that the body declares for a stacked output."""
+    stored = declared(output)
+    if step.shape is None or stored.shape is None or step.rank != stored.rank:
+        return Facts(step.dtype)
+    sizes = zip(step.shape, stored.shape, strict=True)
+    return Facts(step.dtype, tuple(a if isinstance(a, int) and a == b else dims.disputed() for a, b in sizes))
 
 
 def _scan(call: Call, visit: Visit) -> list[Facts]:

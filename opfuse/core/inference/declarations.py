@@ -47,12 +47,16 @@ def contradicts(stored: Facts, inferred: Facts) -> bool:
     )
 
 
+def _is_gap(dim: Dim) -> bool:
+    return dims.is_unknown(dim) and not dims.is_disputed(dim)
+
+
 def fill_gaps(inferred: Facts, stored: Facts, inherited: Collection[Dim]) -> Facts:
     """Take from a declaration what inference lacks. Sizes `inherited` from inputs keep their identity."""
     shape = stored.shape if inferred.shape is None else inferred.shape
     if inferred.shape is not None and stored.shape is not None:
         shape = tuple(
-            claim if dims.is_unknown(dim) and dim not in inherited and not dims.is_unknown(claim) else dim
+            claim if _is_gap(dim) and dim not in inherited and not dims.is_unknown(claim) else dim
             for dim, claim in zip(inferred.shape, stored.shape, strict=True)
         )
     return Facts(

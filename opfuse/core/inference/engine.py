@@ -73,7 +73,13 @@ def _standard(call: Call, opsets: Mapping[str, int]) -> list[Facts]:
         return [Facts(dtype)] * call.output_count
     except GIVE_UP:
         return [Facts(dtype)] * call.output_count
-    return [Facts(dtype, shape) for shape in (found if isinstance(found, list) else [found])]
+    return [Facts(dtype, _within_64_bits(each)) for each in (found if isinstance(found, list) else [found])]
+
+
+def _within_64_bits(shape: dims.Shape) -> dims.Shape:
+    return tuple(
+        dims.unknown() if isinstance(dim, int) and not 0 <= dim <= dims.INT64_MAX else dim for dim in shape
+    )
 
 
 def _with_contents(call: Call, facts: Facts, output: int) -> Facts:
@@ -185,6 +191,8 @@ class _Walk:
                 # A graph's declared outputs are its interface, and exporters often get them wrong.
                 if not value.is_graph_output() and not value.is_graph_input():
                     self.contradicted[value] = None
+                elif value.is_graph_input():
+                    self.trusting = False  # the body was declared for other inputs than it gets
             elif self.trusting:
                 inherited = {dim for each in inputs if each and each.shape for dim in each.shape}
                 # A subgraph's input may vary between iterations in ways that its declaration ignores.

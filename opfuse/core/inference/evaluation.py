@@ -9,7 +9,7 @@ import numpy as np
 
 from opfuse.core import dims
 from opfuse.core.dims import Dim
-from opfuse.core.facts import LABEL_TYPES, Array, Facts
+from opfuse.core.facts import BOOL, LABEL_TYPES, Array, Facts
 from opfuse.core.inference.call import Call, NotKnownError
 from opfuse.core.inference.shapes import RESHAPES
 
@@ -77,6 +77,26 @@ def _elementwise(op_type: str, inputs: Sequence[Array]) -> Any:
     return np.frompyfunc(on_dims, len(inputs), 1)(*map(_as_dims, inputs))
 
 
+def _check_range(numbers: Array, result: Facts) -> None:
+    """Gives up on numbers that an integer result cannot hold, where runtimes may wrap, clamp or round."""
+    if result.dtype is not None and result.dtype.is_integer():
+        low, high = max(result.dtype.min, -(2**53)), min(result.dtype.max, 2**53)
+        if not all(isinstance(each, dims.Expr) or low <= each <= high for each in numbers.ravel().tolist()):
+            raise NotKnownError
+
+
+def _castable(array: Array, result: Facts) -> Array:
+    if array.dtype.kind not in "iubO":
+        _check_range(array.astype(np.float64), result)
+    return array
+
+
+def _product(array: Array, axes: list[int], result: Facts) -> Array:
+    product = np.asarray(_as_dims(array).prod(tuple(axes)), dtype=object)
+    _check_range(product, result)
+    return product
+
+
 def _compute(call: Call, read: Callable[[int], Array], result: Facts, shape: list[int], output: int) -> Any:
     match call.op_type:
         case "Shape":
@@ -87,7 +107,7 @@ def _compute(call: Call, read: Callable[[int], Array], result: Facts, shape: lis
             fill = call.attribute("value")
             return np.full(shape, 0 if fill is None else fill.numpy().ravel()[0])
         case "Cast" | "CastLike" if not _is_symbolic(read(0)) or result.dtype in LABEL_TYPES:
-            return read(0)
+            return _castable(read(0), result)
         case "Expand":
             return np.broadcast_to(read(0), shape)
         case "Transpose":
@@ -108,7 +128,7 @@ def _compute(call: Call, read: Callable[[int], Array], result: Facts, shape: lis
         case "Range" if read(0).dtype.kind == "i":
             return read(0) + np.arange(shape[0]) * read(2)
         case "ReduceProd" if read(0).dtype.kind in "iO":
-            return read(0).prod(tuple(call.reduced_axes()))
+            return _product(read(0), call.reduced_axes(), result)
         case "Mod" if read(0).dtype.kind == read(1).dtype.kind == "i" and read(1).all():
             return (np.fmod if call.attribute("fmod", 0) else np.mod)(read(0), read(1))
         case op_type if op_type in RESHAPES:
@@ -135,6 +155,11 @@ def evaluate(call: Call, inputs: Sequence[Array | None], result: Facts, output: 
         raise NotKnownError
     with np.errstate(all="ignore"):
         array = np.asarray(_compute(call, read, result, shape, output)).reshape(shape)
+        if _is_symbolic(array) and result.dtype in LABEL_TYPES:
+            wrapped = [dims.wrapped(element, result.dtype.bitwidth) for element in array.flat]
+            array = np.array(wrapped, dtype=object).reshape(shape)
         if _is_symbolic(array) and any(isinstance(element, dims.Expr) for element in array.flat):
+            if result.dtype not in (*LABEL_TYPES, BOOL):
+                raise NotKnownError
             return array
         return array.astype(result.dtype.numpy(), copy=False)

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from opfuse.core import dims
 from opfuse.core.dims import Dim
 from opfuse.core.facts import Facts
+from opfuse.core.inference import trust
 from opfuse.core.inference.call import Call, NotKnownError
 
 # Older opsets' inference counts a last window that starts in the padding. Runtimes drop it in every opset.
@@ -33,6 +34,7 @@ def _to_type(facts: Facts, names: dict[Dim, str]) -> onnx.TypeProto:
 
 
 def _from_type(proto: onnx.TypeProto, by_name: Mapping[str, Dim]) -> Facts:
+    unknown = dims.disputed if any(map(dims.is_disputed, by_name.values())) else dims.unknown
     if not proto.HasField("tensor_type"):
         # The names mean nothing to the next node.
         inner = proto
@@ -45,7 +47,7 @@ def _from_type(proto: onnx.TypeProto, by_name: Mapping[str, Dim]) -> Facts:
     shape = tuple(
         dim.dim_value
         if dim.HasField("dim_value") and dim.dim_value >= 0
-        else by_name.get(dim.dim_param) or dims.unknown()
+        else by_name.get(dim.dim_param) or unknown()
         for dim in tensor.shape.dim
     )
     dtype = ir.DataType(tensor.elem_type) if tensor.elem_type else None
@@ -79,4 +81,5 @@ def infer_with_onnx(call: Call, domain: str, opsets: Mapping[str, int]) -> list[
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError):
         raise NotKnownError from None
     by_name = {name: dim for dim, name in names.items()}
-    return [_from_type(found.get(name, onnx.TypeProto()), by_name) for name in outputs]
+    claims = [_from_type(found.get(name, onnx.TypeProto()), by_name) for name in outputs]
+    return [trust.believed(call, domain, claim, output) for output, claim in enumerate(claims)]

@@ -3,11 +3,13 @@
 from collections.abc import Callable
 from typing import TypeVar
 
+import numpy as np
 import onnx_ir as ir
 
 from opfuse.core import dims
 from opfuse.core.dims import Dim, Shape
 from opfuse.core.facts import BOOL, INT64
+from opfuse.core.inference import reshaping
 from opfuse.core.inference.call import Call, NotKnownError, normal_axis
 
 # A rule gives the shape of the only output, or a list with one shape per output.
@@ -62,9 +64,47 @@ def _same_shape(call: Call) -> Shape:
 
 
 @_rule("Add", "Sub", "Mul", "Div", "Pow", "Mod", "Min", "Max", "Sum", "Mean", "And", "Or", "Xor", "Where")
-@_rule(*COMPARISONS)
+@_rule(*COMPARISONS, "BitShift", "BitwiseAnd", "BitwiseOr", "BitwiseXor")
 def _broadcast(call: Call) -> Shape:
     return dims.broadcast(*map(call.shape, range(len(call.inputs))))
+
+
+@_rule("PRelu")
+def _prelu(call: Call) -> Shape:
+    """ONNX gives the result the shape of x. ONNX Runtime lets the slope widen it."""
+    x, both = call.shape(), _broadcast(call)
+    if len(x) != len(both):
+        return tuple(dims.disputed() for _ in both)
+    return tuple(size if size == widened else dims.disputed() for size, widened in zip(x, both, strict=True))
+
+
+@_rule("Einsum")
+def _einsum(call: Call) -> Shape:
+    left, arrow, right = "".join(call.attribute("equation").split()).replace("...", ".").partition("->")
+    sizes: dict[str, list[Shape]] = {}
+    for index, term in enumerate(left.split(",")):
+        rest = call.shape(index)
+        spare = len(rest) - len(term) + 1
+        for label in term:
+            count = spare if label == "." else 1
+            sizes.setdefault(label, []).append(rest[:count])
+            rest = rest[count:]
+    if not arrow:
+        once = sorted(label for label in sizes if label != "." and left.count(label) == 1)
+        right = "." * ("." in left) + "".join(once)
+    if "." in left and "." not in right:
+        raise ValueError("runtimes differ on an ellipsis that the result leaves out")
+    return tuple(size for label in right for size in _einsum_axes(sizes[label]))
+
+
+def _einsum_axes(operands: list[Shape]) -> Shape:
+    # ONNX takes the first operand's size, and ONNX Runtime has its own idea of 0 beside 1.
+    result = dims.broadcast(*operands)
+    given = {size for shape in operands for size in shape}
+    is_plain = len(set(operands)) == 1
+    return tuple(
+        size if is_plain or (size in given and dims.is_positive(size)) else dims.disputed() for size in result
+    )
 
 
 @_rule("Shape")
@@ -98,23 +138,10 @@ def _tile(call: Call) -> Shape:
 
 @_rule("Reshape")
 def _reshape(call: Call) -> Shape:
-    source = call.input(0).shape
-    target: list[Dim | None] = []
-    for axis, dim in enumerate(call.dims(1) or ()):
-        if dim == 0 and not call.attribute("allowzero", 0):
-            target.append(None if source is None else source[axis])
-        else:
-            target.append(dim if dims.is_nonnegative(dim) else None)
-    if source is not None and target.count(None) == 1:
-        # Cancelling equal dimensions first spares dividing by a sum, such as sequence + 1.
-        above, below = list(source), []
-        for known in target:
-            if known in above:
-                above.remove(known)
-            elif known is not None:
-                below.append(known)
-        target[target.index(None)] = dims.divide(dims.product(above), dims.product(below))
-    return tuple(dims.unknown() if dim is None else dim for dim in target)
+    target = call.dims(1, "shape")
+    if target is None:
+        raise NotKnownError
+    return reshaping.result(call.input(0).shape, target, bool(call.attribute("allowzero", 0)))
 
 
 @_rule("Flatten")
@@ -152,12 +179,21 @@ def _transpose(call: Call) -> Shape:
 def _concat(call: Call) -> Shape:
     shapes = [call.shape(index) for index in range(len(call.inputs))]
     joined = call.axis(0, len(shapes[0]))
-    # ONNX Runtime lets an empty input disagree on the other axes.
-    shapes = [shape for shape in shapes if shape[joined] != 0] or shapes
     return tuple(
-        sum(sizes) if axis == joined else next((size for size in sizes if isinstance(size, int)), sizes[0])
+        sum(sizes) if axis == joined else _shared_size(shapes, axis)
         for axis, sizes in enumerate(zip(*shapes, strict=True))
     )
+
+
+def _shared_size(shapes: list[Shape], axis: int) -> Dim:
+    """ONNX Runtime takes the first input that is not empty, or else the very first, and lets empty ones differ."""
+    if filled := [shape[axis] for shape in shapes if all(map(dims.is_positive, shape))]:
+        return filled[0]
+    first = shapes[0]
+    rivals = [dims.product(shape) for shape in shapes if shape[axis] != first[axis]]
+    if all(dims.is_zero_with(rival, dims.product(first)) for rival in rivals):
+        return first[axis]
+    return dims.disputed()
 
 
 @_rule("Split")
@@ -211,6 +247,30 @@ def _pad(call: Call) -> Shape:
     return tuple(shape)
 
 
+@_rule("Resize", "Upsample")
+def _resize(call: Call) -> Shape:
+    shape = list(call.shape())
+    axes = call.attribute("axes", range(len(shape)))
+    if call.has(3) and call.shape(3) != (0,):
+        stretches = call.attribute("keep_aspect_ratio_policy", "stretch") == "stretch"
+        for axis, size in zip(axes, _sizes(call, 3), strict=True):
+            shape[axis] = size if stretches else dims.disputed()
+        return tuple(shape)
+    scales = call.attribute("scales") or call.input(2 if call.has(2) else 1).elements
+    crops = call.attribute("coordinate_transformation_mode") == "tf_crop_and_resize"
+    for axis, scale in zip(axes, [None] * len(axes) if scales is None else scales, strict=True):
+        shape[axis] = dims.disputed() if crops else _scaled(shape[axis], scale)
+    return tuple(shape)
+
+
+def _scaled(size: Dim, scale: float | None) -> Dim:
+    if scale is None or not isinstance(size, int):
+        return size if scale == 1 else dims.unknown()
+    # ONNX multiplies in float64, and ONNX Runtime in float32.
+    exact = int(size * float(scale))
+    return exact if exact == int(np.float32(size) * np.float32(scale)) else dims.disputed()
+
+
 @_rule("Gather")
 def _gather(call: Call) -> Shape:
     shape = call.shape()
@@ -221,6 +281,12 @@ def _gather(call: Call) -> Shape:
 @_rule("GatherElements")
 def _gather_elements(call: Call) -> Shape:
     return call.shape(1)
+
+
+@_rule("NegativeLogLikelihoodLoss")
+def _likelihood(call: Call) -> Shape:
+    # ONNX takes the scores' sizes, but ONNX Runtime accepts fewer labels than rows.
+    return call.shape(1) if call.attribute("reduction") == "none" else ()
 
 
 @_rule("Range")
