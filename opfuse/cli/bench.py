@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import opfuse
-from opfuse.cli.files import naming
+from opfuse.cli.files import reading
 from opfuse.cli.output import say, show_table, showing_progress
 from opfuse.core import interface, io, progress
 from opfuse.core.facts import Array
@@ -35,7 +35,12 @@ def run_bench(
     threads: int,
     seconds: float,
 ) -> None:
-    with showing_progress(), naming(given), tempfile.TemporaryDirectory(prefix="opfuse-") as folder:
+    models = [original] if fused is None else [original, fused]
+    with (
+        showing_progress(),
+        reading(*models, inputs=given),
+        tempfile.TemporaryDirectory(prefix="opfuse-") as folder,
+    ):
         feed = _inputs(original, sizes, given)
         if fused is None:
             opfuse.optimize(original, verify=False).save(fused := Path(folder, "fused.onnx"))
@@ -45,10 +50,14 @@ def run_bench(
         progress.step("Measuring memory")
         is_plain = not io.is_text(original)
         peaks = peak_bytes(original, feed, threads, stock=is_plain), peak_bytes(fused, feed, threads)
-    say("Inputs: " + ", ".join(f"{name} {list(array.shape)}" for name, array in feed.items()))
+    say(
+        "Inputs: "
+        + ", ".join(f"{name} {list(array.shape)}" for name, array in arrays.flattened(feed).items())
+    )
     rows = [
-        (name, f"{time * 1e3:.3f}", peak >> 20)
+        (name, f"{time * 1e3:.3f}", peak >> 20 if peak else "unknown")
         for (name, time), peak in zip(times.items(), peaks, strict=True)
     ]
     show_table(("Model", "Median time, ms", "Peak memory, MiB"), rows, numeric=True)
-    say(f"{times['Original'] / times['Fused']:.2f}x the speed, in {peaks[1] / peaks[0]:.0%} of the memory")
+    memory = f", in {peaks[1] / peaks[0]:.0%} of the memory" if all(peaks) else ""
+    say(f"{times['Original'] / times['Fused']:.2f}x the speed{memory}")

@@ -9,6 +9,7 @@ import typer
 import opfuse
 from opfuse.cli.options import (
     FUSED,
+    Atol,
     Inputs,
     Model,
     ModelOrShards,
@@ -17,6 +18,7 @@ from opfuse.cli.options import (
     OutputModel,
     Passes,
     Plugins,
+    Rtol,
     Sizes,
     Skip,
     Target,
@@ -74,22 +76,34 @@ def optimize(
     ] = None,
     dim: Sizes = None,
     plugin: Plugins = None,
+    rtol: Rtol = None,
+    atol: Atol = None,
 ) -> None:
     """Fuse a model, check that its outputs stay the same, and write it."""
-    from opfuse.cli.files import naming, read_inputs, refuse_to_overwrite
+    from opfuse.cli.files import read_inputs, reading, refuse_to_overwrite
     from opfuse.core.io import atomic
 
     if report is not None and report.suffix.lower() not in (".json", ".html", ".htm"):
         raise OpfuseError(f"--report {report}: the name must end in .json or .html")
     if report is not None and report.resolve() == output.resolve():
         raise OpfuseError(f"--report {report} would overwrite the model; give it another name")
-    if inputs is not None and no_verify:
-        raise OpfuseError("--inputs is for verifying, so it cannot go with --no-verify")
-    if report is not None:
-        refuse_to_overwrite(model, report)
-    with showing_progress(), naming(inputs), contextlib.ExitStack() as stack:
+    for option, value in ("--inputs", inputs), ("--rtol", rtol), ("--atol", atol):
+        if value is not None and no_verify:
+            raise OpfuseError(f"{option} is for verifying, so it cannot go with --no-verify")
+    with showing_progress(), reading(model, inputs=inputs), contextlib.ExitStack() as stack:
+        atomic.Outputs(replaceable=[model]).check(output)
+        if report is not None:
+            refuse_to_overwrite(model, report)
         result = opfuse.optimize(
-            model, target, passes, skip, not no_verify, read_inputs(inputs), parse_sizes(dim)
+            model,
+            target,
+            passes,
+            skip,
+            not no_verify,
+            read_inputs(inputs),
+            parse_sizes(dim),
+            rtol=rtol,
+            atol=atol,
         )
         if report is not None:  # it lands only if the model does
             text = result.report.to_json() if report.suffix.lower() == ".json" else result.report.to_html()
@@ -113,7 +127,9 @@ def inspect(
     plugin: Plugins = None,
 ) -> None:
     """Say what would be fused, what would not, and why. Nothing is run or written."""
-    with showing_progress():
+    from opfuse.cli.files import reading
+
+    with showing_progress(), reading(model):
         report = opfuse.optimize(model, target, passes, skip, verify=False, dims=parse_sizes(dim)).report
     if as_json:
         print(report.to_json(), end="")
@@ -129,13 +145,15 @@ def verify(
     inputs: Inputs = None,
     dim: Sizes = None,
     plugin: Plugins = None,
+    rtol: Rtol = None,
+    atol: Atol = None,
 ) -> None:
     """Check that two models, or a model and a shard folder, give the same outputs."""
-    from opfuse.cli.files import naming, read_inputs
+    from opfuse.cli.files import read_inputs, reading
 
-    with showing_progress(), naming(inputs):
+    with showing_progress(), reading(original, fused, inputs=inputs):
         verdict = (opfuse.verify_shards if fused.is_dir() else opfuse.verify)(
-            original, fused, read_inputs(inputs), parse_sizes(dim)
+            original, fused, read_inputs(inputs), parse_sizes(dim), rtol=rtol, atol=atol
         )
     if verdict.status != "passed":
         raise CheckFailedError(str(verdict))
@@ -183,7 +201,9 @@ def shard(
     plugin: Plugins = None,
 ) -> None:
     """Write one model per rank, each with its slice of the head."""
-    with showing_progress():
+    from opfuse.cli.files import reading
+
+    with showing_progress(), reading(model):
         shards = opfuse.shard(model, output, ranks)
     say(shards)
     say(f"Wrote {output}")
@@ -192,7 +212,9 @@ def shard(
 @app.command()
 def expand(model: Model, output: OutputModel, plugin: Plugins = None) -> None:
     """Turn fused nodes back into standard ONNX."""
-    with showing_progress():
+    from opfuse.cli.files import reading
+
+    with showing_progress(), reading(model):
         result = opfuse.expand(model)
         result.save(output)
     show_counts(result.report.before, result.report.after)
@@ -218,7 +240,9 @@ def grad(
     plugin: Plugins = None,
 ) -> None:
     """Add the backward graph, with the outputs A_grad and B_grad."""
-    with showing_progress():
+    from opfuse.cli.files import reading
+
+    with showing_progress(), reading(model):
         result = opfuse.grad(model, of, wrt, trainable)
         result.save(output)
     show_counts(result.report.before, result.report.after)
@@ -242,8 +266,9 @@ def atc(
 ) -> None:
     """Write a folder that Ascend's ATC compiles, with tests and definitions for each operator."""
     from opfuse.cli.ascend import show_export
+    from opfuse.cli.files import reading
 
-    with showing_progress():
+    with showing_progress(), reading(model):
         export = opfuse.export_atc(model, output, soc, parse_dims(dim), whole_model)
     show_export(export)
     if compile_now:

@@ -1,27 +1,61 @@
 """`opfuse demo`: the main job from end to end, on a model that is built on the spot."""
 
+import contextlib
+import json
+import os
 from pathlib import Path
 
+import onnx
+
 import opfuse
+from opfuse import plugins
 from opfuse.cli.ascend import show_export
 from opfuse.cli.output import say, show_counts
 from opfuse.core import io
-from opfuse.core.io import arrays
+from opfuse.core.io import arrays, atomic, folders
+from opfuse.errors import OpfuseError
 from opfuse.models import tiny_lm
 from opfuse.runtime.runner import Runner, interleaved_seconds
 
 _SOC = "Ascend910B3"
+_PRODUCER = "opfuse demo"
+_FILES = ["original.onnx", "fused.onnx", "inputs.npz"]
+_MANIFEST = json.dumps({"format_version": 1, "producer": _PRODUCER, "files": _FILES}, indent=2) + "\n"
+
+
+def _listed_earlier(folder: Path) -> list[str]:
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
+        if json.loads((folder / folders.MANIFEST).read_bytes())["producer"] == _PRODUCER:
+            return _FILES
+    raise OpfuseError(
+        f"cannot write {folder / folders.MANIFEST}: it is not from a demo; choose another folder"
+    )
+
+
+def _adopt_older_demo(folder: Path, model: onnx.ModelProto) -> None:
+    """Earlier versions wrote no manifest. Their folder is known by its model."""
+    if not os.path.lexists(folder / folders.MANIFEST):
+        with contextlib.suppress(OpfuseError):
+            if (
+                io.serialize(io.load(folder / _FILES[0])).to_proto()
+                == io.serialize(io.load(model)).to_proto()
+            ):
+                atomic.write_text(folder / folders.MANIFEST, _MANIFEST)
 
 
 def run_demo(folder: Path) -> None:
-    original, fused = folder / "original.onnx", folder / "fused.onnx"
-    inputs = tiny_lm.sample_inputs()
-    io.serialize(io.load(tiny_lm.build())).save(original)
-    arrays.write_npz(folder / "inputs.npz", inputs)
-    say(f"1. Built a small language model with its loss: {original}", "bold")
+    original, fused, feed = (folder / name for name in _FILES)
+    model, inputs = tiny_lm.build(), tiny_lm.sample_inputs()
+    _adopt_older_demo(folder, model)
+    with folders.writing(folder, _listed_earlier, plugins.loaded_files()) as files:
+        files.write(original.name, io.serialize(io.load(model)))
+        with files.open(feed) as file:
+            arrays.write_into(file, inputs)
+        say(f"1. Built a small language model with its loss: {original}", "bold")
 
-    result = opfuse.optimize(original, inputs=inputs)
-    result.save(fused)
+        result = opfuse.optimize(model, inputs=inputs)
+        files.write(fused.name, result.model.SerializeToString())
+        files.write(folders.MANIFEST, _MANIFEST)
     say(f"2. Fused it and compared the outputs: {fused}", "bold")
     show_counts(result.report.before, result.report.after)
     say(result.report)

@@ -34,6 +34,12 @@ Sizes = Annotated[
     list[str] | None, typer.Option("--dim", metavar="NAME=N", help="Fix an input dimension; repeat for more.")
 ]
 Inputs = Annotated[Path | None, typer.Option(metavar="IN.npz", help="Use these inputs, not generated ones.")]
+Rtol = Annotated[
+    float | None, typer.Option(min=0, metavar="R", help="The relative tolerance, in place of opfuse's own.")
+]
+Atol = Annotated[
+    float | None, typer.Option(min=0, metavar="A", help="The absolute tolerance, in place of opfuse's own.")
+]
 
 
 def _load_plugins(files: list[Path] | None) -> None:

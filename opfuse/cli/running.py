@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from opfuse.cli import BAD_INPUT, report_error
-from opfuse.cli.files import naming, refuse_to_overwrite
+from opfuse.cli.files import reading
 from opfuse.cli.output import say
-from opfuse.core import interface, io
+from opfuse.core import interface, io, signals
 from opfuse.core.facts import Array
-from opfuse.core.io import arrays
+from opfuse.core.io import arrays, atomic, reads
 from opfuse.errors import OpfuseError
 from opfuse.runtime.runner import Runner
 from opfuse.sharding import manifest, mpi
@@ -28,28 +28,30 @@ _HEAD_START_SECONDS = 0.5
 
 def _write(output: Path, results: Mapping[str, Any]) -> None:
     arrays.write_npz(output, results)
-    for name, array in results.items():
+    for name, array in arrays.flattened(results).items():
         say(f"{name}: {array.dtype}{list(array.shape)}")
     say(f"Wrote {output}")
 
 
 def run_model(model: Path, inputs: Path, output: Path, backend: str, threads: int) -> None:
-    refuse_to_overwrite(model, output)
-    with naming(inputs):
+    with reading(model, inputs=inputs):
         feed = interface.conform(io.load(model), arrays.read_npz(inputs))
-    _write(output, Runner(model, backend, threads)(feed))
+        atomic.Outputs().check(output)
+        _write(output, Runner(model, backend, threads)(feed))
 
 
 def _read_feed(session: ShardedSession, folder: Path, inputs: Path, output: Path) -> dict[str, Array]:
-    if output.resolve() in [(folder / name).resolve() for name in (manifest.NAME, *session.manifest.files)]:
+    shards = [folder / name for name in (manifest.NAME, *session.manifest.files)]
+    if reads.identities([output]) & reads.identities(shards):
         raise OpfuseError(f"writing {output} would overwrite a shard; give it another name")
-    with naming(inputs):
+    with reading(folder, inputs=inputs):
+        atomic.Outputs().check(output)
         return session.conform(arrays.read_npz(inputs))
 
 
 def _digest(feed: Mapping[str, Array]) -> str:
     digest = hashlib.sha256()
-    for name, array in sorted(feed.items()):
+    for name, array in sorted(arrays.flattened(feed).items()):
         digest.update(repr((name, array.shape)).encode())
         digest.update(
             repr(array.tolist()).encode() if array.dtype == object else np.ravel(array).view(np.uint8).data
@@ -77,9 +79,11 @@ def _ending_the_job(job: mpi.Mpi) -> Iterator[None]:
 
 def run_shards(folder: Path, inputs: Path, output: Path, backend: str, threads: int) -> None:
     if mpi.launcher_rank() is None:
-        session = ShardedSession(folder, backend, threads, keep_loaded=False)
-        _write(output, session.run_by_name(_read_feed(session, folder, inputs, output)))
+        with reading(folder, inputs=inputs):
+            session = ShardedSession(folder, backend, threads, keep_loaded=False)
+            _write(output, session.run_by_name(_read_feed(session, folder, inputs, output)))
         return
+    signals.end_at_once()  # a rank may wait inside MPI for good
     job = mpi.Mpi()
     with _ending_the_job(job):
         session = ShardedSession(folder, backend, threads or job.fair_threads(), job, keep_loaded=False)

@@ -14,7 +14,7 @@ from opfuse.runtime.runner import RunError
 
 # It imports only what a user's program would, so that the baseline does not pay for opfuse.
 _PROGRAM = """
-import importlib, pickle, resource, sys
+import importlib, pickle, sys
 import onnxruntime
 
 path, package, threads, inputs, plugins = pickle.load(sys.stdin.buffer)
@@ -28,7 +28,12 @@ for _ in range(2):  # the second run is the first to use a planned block of memo
 if sys.platform == "linux":  # getrusage would include the parent's peak
     print(1024 * int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]))
 else:
-    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+    try:
+        import resource
+    except ImportError:  # as on Windows
+        print(0)
+    else:
+        print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024))
 """
 
 
@@ -45,7 +50,7 @@ def available_bytes() -> int:
 def peak_bytes(
     model: os.PathLike[str], inputs: Mapping[str, Array], threads: int = 0, stock: bool = False
 ) -> int:
-    """The peak resident size of a fresh process, on opfuse's session or on a `stock` one."""
+    """The peak resident size of a fresh process, on opfuse's session or on a `stock` one. 0 if unknown."""
     package, files = ("onnxruntime", []) if stock else ("opfuse", plugins.loaded_files())
     job = os.fspath(model), package, threads, dict(inputs), files
     done = subprocess.run(

@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from opfuse.core.io import atomic, folders, reads
+from opfuse.core.io import atomic, folders
 from opfuse.errors import OpfuseError
 from opfuse.sharding.layout import Exchange, Layout, Slice
 
@@ -77,7 +77,7 @@ class Manifest:
 
     @staticmethod
     def read(folder: Path) -> Manifest:
-        reads.note(path := folder / NAME)
+        path = folder / NAME
         if folders.was_cut_off(folder):
             raise OpfuseError(
                 f"{folder} was being written when its writer was killed; run that command again"
@@ -141,4 +141,15 @@ class Manifest:
                 raise OpfuseError(
                     f"{path} does not match {NAME}: it is from a different model or rank, or damaged; "
                     "copy the whole folder again"
+                )
+
+    def check_contents(self, folder: Path) -> None:
+        """Refuse a data file in which any byte has changed. Unlike `check_files`, this reads them whole."""
+        for name in [each for each in self.files if each.endswith(".data")]:
+            with (folder / name).open("rb") as file:
+                file.seek(STAMP_BYTES)
+                digest = hashlib.file_digest(file, "sha256").hexdigest()
+            if digest != self.files[name].sha256:
+                raise OpfuseError(
+                    f"{folder / name} is damaged: it does not match its digest in {NAME}; copy it again"
                 )

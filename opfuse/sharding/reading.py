@@ -7,7 +7,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from opfuse.core import io, weights
-from opfuse.core.io import folders
+from opfuse.core.io import folders, reads
 from opfuse.sharding import manifest
 from opfuse.sharding.manifest import Manifest
 
@@ -16,6 +16,8 @@ FOLDER = "opfuse.folder"
 
 
 def load_ranks(folder: Path, listing: Manifest) -> list[ir.Model]:
+    for name in manifest.NAME, *listing.files:
+        reads.note(folder / name)
     listing.check_files(folder, range(listing.ranks))
     return [io.load(folder / manifest.model_name(rank)) for rank in range(listing.ranks)]
 
@@ -27,6 +29,7 @@ def load_whole(source: io.ModelSource) -> ir.Model:
     folders.recover(folder)
     listing = Manifest.read(folder)
     parts = [each.graph.initializers for each in load_ranks(folder, listing)]
+    listing.check_contents(folder)
     model = io.load(folder / manifest.WHOLE_GRAPH)
     inputs = {value.name: value for value in model.graph.inputs}
     for each in {each.whole: each for each in listing.layout.weights}.values():

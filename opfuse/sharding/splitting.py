@@ -80,6 +80,8 @@ class Splitter:
     def _split_head(self, head: FusedNode) -> None:
         b, bias = self._b, head.inputs[3]
         hidden, weight, target = (graphs.operand(head.node, index) for index in range(3))
+        if shape_of(target) is None:
+            raise OpfuseError(f"the rank of the labels '{target.name}' is unknown; declare it in value_info")
         ranges = vocabulary_ranges(head, self._ranks)
         own = dict(zip(("vocab_start_index", "vocab_end_index"), ranges[self._rank], strict=True))
         operands = hidden, self._pieces.of(weight), target, bias and self._pieces.of(bias)

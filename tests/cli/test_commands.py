@@ -5,7 +5,11 @@ import numpy as np
 import onnx
 import pytest
 
-from support import BACKENDS, affine_model, assert_close, normal, operators, python, run_stock
+from opfuse import OpfuseError
+from opfuse.cli.options import parse_dims
+from opfuse.core.io import arrays
+from opfuse.runtime import memory
+from support import BACKENDS, affine_model, assert_close, model, normal, operators, python, run_stock
 
 X = {"x": normal(2, 3, 4)}
 
@@ -84,7 +88,16 @@ def test_verify(cli):
     onnx.save(affine_model(b=np.ones((3, 1), np.float32)), "other.onnx")
     assert cli("verify", "model.onnx", "out.onnx", "--dim", "N=3").status == 0
     done = cli("verify", "other.onnx", "out.onnx", "--inputs", "in.npz")
-    assert (done.status, "first site that differs is Add 'y'" in done.err) == (1, True)
+    assert (done.status, "the site Add 'y' is off" in done.err) == (1, True)
+
+
+def test_verify_takes_tolerances(cli):
+    for name, bias in ("a.onnx", 1), ("b.onnx", 1.01):
+        onnx.save(affine_model(b=np.full((3, 1), bias, np.float32)), name)
+    statuses = [
+        cli("verify", "a.onnx", "b.onnx", "--rtol", 0, "--atol", atol).status for atol in (0.02, 0.005)
+    ]
+    assert statuses == [0, 1]
 
 
 def test_bench(cli):
@@ -116,6 +129,7 @@ def test_names_are_printed_as_text(cli):
         ("optimize model.onnx -o out --report model.onnx/r.json", "cannot write"),
         ("optimize model.onnx -o out --dim n=2", "did you mean N"),
         ("optimize model.onnx -o out --inputs in.npz --dim N=99", "in.npz: the input 'x' must have shape"),
+        ("optimize model.onnx -o out --no-verify --rtol 0", "--rtol is for verifying"),
         ("run model.onnx --inputs in.npz -o model.onnx", "would overwrite the model"),
         ("run model.onnx --inputs model.onnx -o out", "not an .npz"),
         ("run model.onnx --inputs in.npz -o out --backend gpu", "no back end 'gpu'"),
@@ -128,3 +142,56 @@ def test_bad_input_is_one_message_and_status_2(cli, line, message):
     assert (done.status, done.err.count("\n"), Path("out").exists()) == (2, 1, False)
     assert message in done.err
     assert "Traceback" in cli(*line.split(), "--debug").err
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "run model.onnx --inputs in.npz -o in.npz",
+        "run model.onnx --inputs link -o in.npz",
+        "optimize model.onnx --inputs in.npz -o link",
+        "expand model.onnx --plugin plugin.py -o plugin.py",
+        "demo -o .",
+    ],
+)
+def test_no_command_writes_over_what_it_read_or_never_wrote(cli, line):
+    Path("link").symlink_to("in.npz")
+    Path("plugin.py").write_text("")
+    Path("original.onnx").write_text("mine")
+    before = {path: path.read_bytes() for path in Path().iterdir()}
+    assert cli(*line.split()).status == 2
+    assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
+def test_a_refusal_after_loading_names_the_model(cli):
+    assert cli("shard", "model.onnx", "-o", "s", "--ranks", 2).err.startswith(
+        "error: model.onnx: the model has no"
+    )
+
+
+def test_run_writes_strings_and_sequences(cli):
+    text = """(float[2, 3] x) => (seq(float[3]) rows, string[1] word) {
+        rows = SplitToSequence<keepdims = 0>(x) word = Constant<value_strings = ["größe"]>() }"""
+    onnx.save(model(text), "model.onnx")
+    np.savez("in.npz", x=normal(2, 3))
+    assert "rows/1: float32[3]" in cli("run", "model.onnx", "--inputs", "in.npz", "-o", "out.npz").out
+    rows = normal(2, 3).tolist()
+    written = {name: array.tolist() for name, array in np.load("out.npz").items()}
+    assert written == {"rows/0": rows[0], "rows/1": rows[1], "word": ["größe"]}
+
+
+def test_an_output_is_not_lost_to_a_sequence_item_of_its_name():
+    with pytest.raises(OpfuseError, match="'a/0' names both"):
+        arrays.flattened({"a": [normal(1)], "a/0": normal(1)})
+
+
+def test_a_range_may_start_at_zero():
+    assert parse_dims(["past=0:64", "more=0:"]) == {"past": (0, 64), "more": (0, -1)}
+
+
+def test_bench_where_memory_cannot_be_measured(cli, monkeypatch):
+    elsewhere = "import onnxruntime; sys.platform, sys.modules['resource'] = 'win32', None\n"
+    program = memory._PROGRAM.replace("if sys.platform ==", elsewhere + "if sys.platform ==", 1)
+    monkeypatch.setattr(memory, "_PROGRAM", program)
+    done = cli("bench", "model.onnx", "--seconds", "0")
+    assert (done.status, done.out.count("unknown"), "x the speed" in done.out) == (0, 2, True)

@@ -1,4 +1,5 @@
 import errno
+import hashlib
 from unittest.mock import ANY
 
 import numpy as np
@@ -171,3 +172,67 @@ def test_a_write_that_breaks_off_loses_nothing(tmp_path, monkeypatch, fault, out
     with pytest.raises((opfuse.OpfuseError, KeyboardInterrupt)):
         result.save(tmp_path / output)
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def stored_in(path, array, **entries):
+    """A tensor called `w` whose data is that file."""
+    path.write_bytes(array.tobytes())
+    tensor = onnx.TensorProto(name="w", data_type=1, dims=array.shape, data_location=1)
+    for key, value in {"location": path.name, **entries}.items():
+        tensor.external_data.add(key=key, value=value)
+    return tensor
+
+
+def save_with_weight(path, tensor):
+    proto = model("(float[300] x) => (float[300] y) { y = Add(x, w) }")
+    proto.graph.initializer.append(tensor)
+    onnx.save(proto, path)
+    return path
+
+
+def test_a_colon_in_a_data_files_name_is_no_drive(tmp_path):
+    source = save_with_weight(tmp_path / "m.onnx", stored_in(tmp_path / "w:0", normal(300)))
+    assert opfuse.optimize(source).model.graph.initializer[0].raw_data == normal(300).tobytes()
+
+
+def test_a_checksum_is_held_against_its_file(tmp_path):
+    checksum = hashlib.sha1(normal(300).tobytes()).hexdigest().upper()
+    source = save_with_weight(tmp_path / "m.onnx", stored_in(tmp_path / "w", normal(300), checksum=checksum))
+    assert opfuse.optimize(source).model.graph.initializer[0].raw_data == normal(300).tobytes()
+    (tmp_path / "w").write_bytes(bytes(1200))
+    with pytest.raises(opfuse.OpfuseError, match="'w' does not match its checksum"):
+        opfuse.optimize(source)
+
+
+def test_a_functions_default_tensor_moves_with_the_model(tmp_path):
+    proto = model("(float[300] x) => (float[300] y) { y = lib.Plus(x) }")
+    header = '<domain: "lib", opset_import: ["" : 18]> Plus (a) => (b)'
+    function = onnx.parser.parse_function(
+        header + "{ k = Constant<value: tensor = @amount>() b = Add(a, k) }"
+    )
+    function.attribute_proto.append(helper.make_attribute("amount", stored_in(tmp_path / "w", normal(300))))
+    proto.functions.append(function)
+    (tmp_path / "m.onnx").write_bytes(proto.SerializeToString())
+    opfuse.optimize(tmp_path / "m.onnx").save(tmp_path / "away" / "m.onnx")
+    [default] = onnx.load(tmp_path / "away" / "m.onnx").functions[0].attribute_proto
+    assert default.t.raw_data == normal(300).tobytes()
+
+
+def test_weights_start_on_pages(tmp_path):
+    opfuse.optimize(save_external(tmp_path / "m.onnx"), verify=False).save(tmp_path / "out.onnx")
+    weights = onnx.load(tmp_path / "out.onnx", load_external_data=False).graph.initializer
+    offsets = [int(each.value) for weight in weights for each in weight.external_data if each.key == "offset"]
+    assert len(offsets) > 2
+    assert {offset % 4096 for offset in offsets} == {0}
+
+
+@pytest.mark.parametrize("shape", [["other", 3, 4], None])
+def test_an_input_that_is_also_an_output_keeps_both_declarations(shape):
+    original = affine_model()
+    original.graph.output.append(helper.make_tensor_value_info("x", 1, shape, "as it came"))
+    result = opfuse.optimize(original)
+    assert result.report.fused
+    assert (result.model.graph.input, result.model.graph.output) == (
+        original.graph.input,
+        original.graph.output,
+    )

@@ -349,3 +349,13 @@ def test_foreign_files_are_not_written_over(tmp_path, name):
     with pytest.raises(opfuse.OpfuseError, match="choose another folder"):
         opfuse.shard(head(), tmp_path, 2)
     assert [each.read_text() for each in tmp_path.iterdir()] == ["mine"]
+
+
+@pytest.mark.parametrize("position", [70, -1])
+def test_verify_finds_a_changed_byte(tmp_path, position):
+    opfuse.shard(head(), tmp_path, 2)
+    data = bytearray((tmp_path / "rank1.data").read_bytes())
+    data[position] ^= 1
+    (tmp_path / "rank1.data").write_bytes(data)
+    with pytest.raises(opfuse.OpfuseError, match=r"rank1\.data is damaged"):
+        opfuse.verify_shards(head(), tmp_path)

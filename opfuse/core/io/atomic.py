@@ -2,6 +2,7 @@
 
 import contextlib
 import filecmp
+import glob
 import hashlib
 import itertools
 import os
@@ -60,6 +61,13 @@ def _can_stand_for(path: Path, scratch: Path) -> bool:
     return is_plain and os.access(path, os.R_OK) and filecmp.cmp(path, scratch, shallow=False)
 
 
+def _twin_of(scratch: Path, wanted: Path) -> Path | None:
+    """A data file with the same contents that an earlier run wrote for `wanted`."""
+    others = wanted.parent.glob(f"{glob.escape(wanted.stem)}.*{wanted.suffix}")
+    candidates = [wanted, *sorted(each for each in others if wanted_name(each.name) == wanted.name)]
+    return next((each for each in candidates if _can_stand_for(each, scratch)), None)
+
+
 class Outputs:
     """Files that are written under scratch names, to be moved into place together.
 
@@ -116,13 +124,11 @@ class Outputs:
         """
         with self._opened(wanted, graph) as (scratch, file):
             yield (data := DataFile(file, wanted))
-        for data.path in _names_for_data(wanted, scratch):
-            if not os.path.lexists(data.path):
-                self._staged[data.path] = scratch
-                return
-            if _can_stand_for(data.path, scratch):
-                self._staged[data.path] = None
-                return
+        twin = _twin_of(scratch, wanted)
+        data.path = twin or next(
+            each for each in _names_for_data(wanted, scratch) if not os.path.lexists(each)
+        )
+        self._staged[data.path] = None if twin else scratch
 
     def _commit(self) -> None:
         """Only the last file may replace another, so that one rename decides."""

@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import onnx
@@ -23,17 +23,39 @@ CHUNK_BYTES = 8 << 20
 # Transposing this many rows at a time stays in the cache.
 _BAND = 32
 _serials = itertools.count()
+_MAX_HELD = 256
+_held: weakref.WeakSet[OpenFile] = weakref.WeakSet()
+
+
+def _may_stay_open() -> int:
+    limit = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else -1
+    return min(limit // 4, _MAX_HELD) if limit > 0 else _MAX_HELD
+
+
+def _version(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
 
 
 class OpenFile:
-    """Holds a file open, so that its contents outlive its being replaced or deleted."""
+    """A file as it was when it was first opened.
 
-    def __init__(self, path: Path) -> None:
+    It is held open, so that its contents outlive its being replaced or deleted. Once too many are held,
+    one that is not `always_held` is opened anew for each read.
+    """
+
+    def __init__(self, path: Path, always_held: bool = False) -> None:
         self.path = path.absolute()
         self._file = path.open("rb", buffering=0)
         weakref.finalize(self, self._file.close)
         self._lock = threading.Lock()
         self.status = os.fstat(self._file.fileno())
+        _held.add(self)
+        if not always_held and len(_held) > _may_stay_open():
+            self.release()
+
+    def release(self) -> None:
+        self._file.close()
+        _held.discard(self)
 
     def fileno(self) -> int:
         return self._file.fileno()
@@ -43,16 +65,21 @@ class OpenFile:
         return self.path.exists() and os.path.samestat(self.path.stat(), self.status)
 
     def read(self, offset: int, length: int) -> bytes:
-        with self._lock:
-            self._file.seek(offset)
-            data = self._file.read(length)
-            while len(data) < length and (more := self._file.read(length - len(data))):
-                data += more
-        now = os.fstat(self.fileno())
-        if len(data) < length or (now.st_size, now.st_mtime_ns) != (
-            self.status.st_size,
-            self.status.st_mtime_ns,
-        ):
+        if not self._file.closed:
+            with self._lock:
+                return self._read_from(self._file, offset, length)
+        try:
+            with self.path.open("rb", buffering=0) as file:
+                return self._read_from(file, offset, length)
+        except OSError as error:
+            raise OpfuseError(f"{self.path} cannot be read any more: {error.strerror}") from error
+
+    def _read_from(self, file: BinaryIO, offset: int, length: int) -> bytes:
+        file.seek(offset)
+        data = file.read(length)
+        while len(data) < length and (more := file.read(length - len(data))):
+            data += more
+        if len(data) < length or _version(os.fstat(file.fileno())) != _version(self.status):
             raise OpfuseError(f"{self.path} was overwritten after it was opened; load the model again")
         return data
 

@@ -1,7 +1,8 @@
 """From a file, bytes or a ModelProto to a sorted onnx-ir model whose weights are still on disk."""
 
-import contextlib
-import math
+import functools
+import hashlib
+import logging
 import mmap
 import os
 import secrets
@@ -14,7 +15,7 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from opfuse.core import graphs, limits, wire
-from opfuse.core.io import formats, protos, reads, stash
+from opfuse.core.io import formats, protos, reads, stash, validity
 from opfuse.core.io.blobs import DeferredTensor, FileRange, OpenFile
 from opfuse.core.names import Names
 from opfuse.core.operator import DOMAIN, DOMAIN_VERSION
@@ -41,9 +42,12 @@ def load(source: ModelSource) -> ir.Model:
         raise OpfuseError(f"expected a path, bytes or an onnx.ModelProto, not {type(source).__name__}")
     path = None if isinstance(source, bytes | onnx.ModelProto) else Path(source)
     try:
-        file = None if path is None else _open(path)
+        file = None if path is None else _open(path, always_held=True)
         proto, ranges = _parse(source, file)
-        _require_whole_weights(proto, ranges)
+        if file is not None and not ranges:
+            file.release()
+        validity.check(proto)
+        _require_whole_weights(proto)
         data_files = _locate_external_data(proto, path.parent if path else Path(), ranges)
         model = _deserialize(proto, ranges)
     except OpfuseError as error:
@@ -58,12 +62,12 @@ def files_of(model: ir.Model) -> list[Path]:
     return [file.path for file in (model.meta.get(MODEL_FILE), *model.meta.get(DATA_FILES, ())) if file]
 
 
-def _open(path: Path) -> OpenFile:
+def _open(path: Path, always_held: bool = False) -> OpenFile:
     reads.note(path)
     try:
         if not stat.S_ISREG(path.stat().st_mode):
             raise OpfuseError("not a regular file")
-        return OpenFile(path)
+        return OpenFile(path, always_held)
     except (OSError, ValueError) as error:
         raise OpfuseError(f"cannot be read: {getattr(error, 'strerror', error)}") from error
 
@@ -112,48 +116,53 @@ def _parse(source: ModelSource, file: OpenFile | None) -> tuple[onnx.ModelProto,
     return proto, ranges
 
 
-def _byte_size(tensor: onnx.TensorProto) -> int:
-    return math.ceil(math.prod(tensor.dims) * ir.DataType(tensor.data_type).itemsize)
-
-
-def _require_whole_weights(proto: onnx.ModelProto, ranges: list[FileRange]) -> None:
+def _require_whole_weights(proto: onnx.ModelProto) -> None:
     for tensor in proto.graph.initializer:
         entries = protos.external_entries(tensor)
-        if entries.get("location") == _DEFERRED:
-            length = ranges[int(entries["offset"])].length
-        elif tensor.HasField("raw_data") and not protos.is_external(tensor):
-            length = len(tensor.raw_data)
-        else:
-            continue
-        with contextlib.suppress(TypeError, ValueError):  # a dtype without a size is refused later
-            if length != _byte_size(tensor):
-                raise OpfuseError(
-                    f"the data of tensor '{tensor.name}' does not fit its shape; export it again"
-                )
+        if entries.get("location") == _DEFERRED and int(entries["length"]) != validity.byte_size(tensor):
+            raise validity.misfit(tensor)
+
+
+def _sha1(blob: FileRange) -> str:
+    digest = hashlib.sha1(usedforsecurity=False)
+    for chunk in blob.chunks():
+        digest.update(chunk)
+    return digest.hexdigest()
+
+
+def _leads_outside(location: str) -> bool:
+    """Judged by the text alone: a Hugging Face cache links each file to a blob elsewhere."""
+    as_on_windows = PureWindowsPath(location)  # only there is `w:0` a file on drive W
+    return bool(Path(location).anchor or as_on_windows.root) or ".." in as_on_windows.parts
 
 
 def _locate_external_data(proto: onnx.ModelProto, folder: Path, ranges: list[FileRange]) -> list[OpenFile]:
     files: dict[str, OpenFile] = {}
+    sha1 = functools.cache(_sha1)
 
     def locate(tensor: onnx.TensorProto) -> FileRange:
         entries = protos.external_entries(tensor)
         location = entries.get("location", "")
         what = f"the external data '{location}' of tensor '{tensor.name}'"
-        # Judged by the text alone: a Hugging Face cache links each file to a blob elsewhere.
-        if PureWindowsPath(location).anchor or ".." in PureWindowsPath(location).parts:
+        if _leads_outside(location):
             raise OpfuseError(f"{what} lies outside the model's folder")
         try:
             if location not in files:
                 files[location] = _open(folder / location)
-            size = _byte_size(tensor)
+            size = validity.byte_size(tensor)
             offset, length = int(entries.get("offset") or 0), int(entries.get("length") or 0) or size
         except (OpfuseError, TypeError, ValueError) as error:
             raise OpfuseError(f"{what}: {error}; keep the data file beside the model") from error
         if offset < 0 or length != size or offset + length > files[location].status.st_size:
             raise OpfuseError(f"{what} is too short or does not fit the tensor's shape; copy it again")
-        return FileRange(files[location], offset, length)
+        own = FileRange(file := files[location], offset, length)
+        # ONNX defines the checksum over the whole file, but some writers take the tensor's own bytes.
+        checksum = entries.get("checksum", "").lower()
+        if checksum and checksum != sha1(FileRange(file, 0, file.status.st_size)) and checksum != sha1(own):
+            raise OpfuseError(f"{what} does not match its checksum; copy it again")
+        return own
 
-    for tensor in filter(protos.is_external, protos.sparse_parts(proto)):
+    for tensor in filter(protos.is_external, protos.other_tensors(proto)):
         protos.make_inline(tensor, b"".join(locate(tensor).chunks()))
     for tensor in filter(protos.is_external, protos.tensors(proto)):
         if protos.external_entries(tensor).get("location") != _DEFERRED:
@@ -170,6 +179,9 @@ def _deserialize(proto: onnx.ModelProto, ranges: list[FileRange]) -> ir.Model:
             raise OpfuseError(f"uses {DOMAIN} version {entry.version}, from a newer opfuse; upgrade opfuse")
     declared = {info.name for graph in protos.graphs(proto) for info in graph.value_info}
     stash.hide(proto)
+    # onnx-ir logs the faults that are refused below. With a handler, Python does not print them unasked.
+    log, silence = logging.getLogger("onnx_ir"), logging.NullHandler()
+    log.addHandler(silence)
     try:
         model = ir.serde.deserialize_model(proto)
     except ir.serde.SerdeError as error:
@@ -177,6 +189,8 @@ def _deserialize(proto: onnx.ModelProto, ranges: list[FileRange]) -> ir.Model:
         while cause.__cause__:
             cause = cause.__cause__
         raise OpfuseError(f"not a valid ONNX model: {str(cause)[:300]}") from error
+    finally:
+        log.removeHandler(silence)
 
     def deferred(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
         if not isinstance(tensor, ir.ExternalTensor):

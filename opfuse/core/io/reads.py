@@ -9,9 +9,9 @@ _noted: ContextVar[set[Path] | None] = ContextVar("opfuse.reads", default=None)
 
 
 @contextlib.contextmanager
-def tracking() -> Iterator[None]:
-    """Within the block, no output may replace a file that was read in it."""
-    token = _noted.set(set())
+def tracking(paths: Iterable[Path] = ()) -> Iterator[None]:
+    """Within the block, no output may replace one of the paths, or a file that was read in it."""
+    token = _noted.set({path.absolute() for path in paths})
     try:
         yield
     finally:

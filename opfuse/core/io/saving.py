@@ -39,10 +39,10 @@ def serialize(model: ir.Model) -> Serialized:
         for graph in graphs.graphs_within(root):
             graphs.map_tensors(graph, note)
     proto = ir.serde.serialize_model(model)
-    stash.restore(proto)
     if model.ir_version < 4:
         proto.graph.ClearField("input")
         proto.graph.input.extend(model.meta[IMPLIED_INPUTS])
+    stash.restore(proto)
     return Serialized(proto, blobs, model.meta.get(MODEL_FILE), model.meta.get(DATA_FILES, ()))
 
 

@@ -1,4 +1,5 @@
-"""Carries across what onnx-ir would drop or refuse: sparse tensors, map types and training graphs.
+"""Carries across what onnx-ir would drop or refuse: sparse tensors, map types, training graphs, and the
+second declaration of an input that is also an output.
 
 `hide` disguises each as something that onnx-ir keeps, and `restore` undoes that after serialising.
 """
@@ -13,6 +14,7 @@ from google.protobuf.message import Message
 from opfuse.core.io import protos
 
 _MARK = "opfuse.stash"
+_AS_OUTPUT = f"{_MARK}.output"
 _M = TypeVar("_M", bound=Message)
 
 
@@ -24,9 +26,9 @@ def _decode(kind: type[_M], text: str | bytes) -> _M:
     return kind.FromString(base64.b64decode(text))
 
 
-def _take(owner: Any) -> str | None:
+def _take(owner: Any, key: str = _MARK) -> str | None:
     for index, entry in enumerate(owner.metadata_props):
-        if entry.key == _MARK:
+        if entry.key == key:
             return str(owner.metadata_props.pop(index).value)
     return None
 
@@ -46,6 +48,26 @@ def has_training_graphs(model: ir.Model) -> bool:
     return _MARK in model.metadata_props
 
 
+def _hide_second_declarations(graph: onnx.GraphProto) -> None:
+    """onnx-ir makes one value of both, and would give it the output's declaration."""
+    inputs = {info.name: info for info in graph.input}
+    for output in graph.output:
+        if output.name in inputs and output != inputs[output.name]:
+            own = _encode(output)
+            output.CopyFrom(inputs[output.name])
+            output.metadata_props.add(key=_AS_OUTPUT, value=own)
+
+
+def _restore_second_declarations(graph: onnx.GraphProto) -> None:
+    for info in (*graph.input, *graph.value_info):
+        _take(info, _AS_OUTPUT)
+    for output in graph.output:
+        if own := _take(output, _AS_OUTPUT):
+            name = output.name
+            output.CopyFrom(_decode(onnx.ValueInfoProto, own))
+            output.name = name
+
+
 def hide(model: onnx.ModelProto) -> None:
     if model.training_info:
         model.metadata_props.add(key=_MARK, value=_encode(onnx.ModelProto(training_info=model.training_info)))
@@ -57,6 +79,7 @@ def hide(model: onnx.ModelProto) -> None:
                     onnx.helper.make_attribute(f"{_MARK}.{attribute.name}", _encode(attribute))
                 )
     for graph in protos.graphs(model):
+        _hide_second_declarations(graph)
         for info in (*graph.input, *graph.output, *graph.value_info):
             if _holds_map(info.type):
                 info.metadata_props.add(key=_MARK, value=_encode(info.type))
@@ -75,6 +98,7 @@ def restore(model: onnx.ModelProto) -> None:
         for info in (*graph.input, *graph.output, *graph.value_info):
             if hidden := _take(info):
                 info.type.CopyFrom(_decode(onnx.TypeProto, hidden))
+        _restore_second_declarations(graph)
         holders = [index for index, node in enumerate(graph.node) if node.domain == _MARK]
         for removed, index in enumerate(holders):
             holder = graph.node.pop(index - removed)
