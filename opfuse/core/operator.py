@@ -13,7 +13,7 @@ import numpy as np
 import onnx_ir as ir
 
 from opfuse.core import dims, graphs
-from opfuse.core.facts import FLOAT_TYPES, Array, Facts, dtype_name, facts_of
+from opfuse.core.facts import FLOAT16, FLOAT32, FLOAT_TYPES, Array, Facts, dtype_name, facts_of
 from opfuse.core.operands import Attribute as Attribute
 from opfuse.core.operands import IllegalOperandsError as IllegalOperandsError
 from opfuse.core.operands import Operand as Operand
@@ -22,6 +22,10 @@ from opfuse.errors import OpfuseError, counted
 
 DOMAIN = "ai.opfuse"
 DOMAIN_VERSION = 1
+_CONVERTED_LATER = (
+    "the model was converted to float16 after it was fused, convert the original first and optimise that, "
+    "or run `opfuse expand` on the float32 model before converting it"
+)
 
 
 class Family(enum.StrEnum):
@@ -247,13 +251,23 @@ class FusedNode:
             operator = OPERATORS[node.op_type]
             attributes = operator.complete({name: given.value for name, given in node.attributes.items()})
             fused = FusedNode(node, operator, operator.padded(node.inputs), attributes)
-            available = len(operator.check(fused.input_facts, attributes))
+            results = operator.check(fused.input_facts, attributes)
+            available = len(results)
             require(
                 all(value.name == "" for value in node.outputs[available:]),
                 f"these inputs give only {available} of the {len(node.outputs)} outputs",
             )
         except IllegalOperandsError as error:
-            raise OpfuseError(f"{graphs.describe(node)}: {error}") from None
+            has_float16 = any(value and facts_of(value).dtype == FLOAT16 for value in node.inputs)
+            cure = f". If {_CONVERTED_LATER}" if has_float16 and "float32" in str(error) else ""
+            raise OpfuseError(f"{graphs.describe(node)}: {error}{cure}") from None
+        for slot, value, facts in zip(operator.outputs, node.outputs, results, strict=False):
+            # A converter retypes every float value and the constants that meet it, but not the operator.
+            if (value.dtype, facts.dtype) == (FLOAT16, FLOAT32):
+                raise OpfuseError(
+                    f"{graphs.describe(node)}: {slot.name} is float32, but the model declares it float16. "
+                    f"If {_CONVERTED_LATER}"
+                )
         return fused
 
     @property
