@@ -1,5 +1,7 @@
 // The library behind the `python` back end: custom ops whose kernels call back into Python
 // with pointers to ONNX Runtime's own buffers. opfuse/runtime/bridge.py is the other half.
+#include <atomic>
+
 #include "ort/op.h"
 
 using namespace opfuse;
@@ -25,6 +27,9 @@ struct Call {
 };
 
 using Callback = void (*)(Call*, const char* node, const TensorView* inputs, size_t count);
+
+// Options cannot take a domain twice, so each set of definitions is a domain of its own.
+std::atomic<int> definitions{0};
 
 std::vector<Operand> operands(const OperandView* views, size_t count) {
   std::vector<Operand> result;
@@ -58,6 +63,14 @@ OPFUSE_EXPORT void opfuse_bridge_define(const char* name, const OperandView* inp
               call_python(callback, node, context);
             };
           }});
+  ++definitions;
+}
+
+// The domain that holds all the definitions so far. The text lasts until this thread's next call.
+OPFUSE_EXPORT const char* opfuse_bridge_domain() {
+  thread_local std::string name;
+  name = "ai.opfuse.python." + std::to_string(definitions);
+  return name.c_str();
 }
 
 // Returns 1 and sets `data`; 0 if the node has no such output; -1 on failure.
@@ -75,5 +88,5 @@ OPFUSE_EXPORT int opfuse_bridge_output(Call* call, size_t index, const int64_t* 
 OPFUSE_EXPORT void opfuse_bridge_finish(Call* call, const char* error) { call->error = error; }
 
 OPFUSE_EXPORT ort::Status* RegisterCustomOps(ort::SessionOptions* options, const ort::ApiBase* base) {
-  return register_domain("ai.opfuse.python", options, base);
+  return register_domain(opfuse_bridge_domain(), options, base);
 }

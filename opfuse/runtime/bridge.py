@@ -20,9 +20,6 @@ from opfuse.core.operator import DOMAIN_VERSION, OPERATORS, FusedNode, Operator
 from opfuse.errors import OpfuseError
 from opfuse.runtime import library
 
-# A domain of its own lets one SessionOptions serve both this back end and the native one.
-DOMAIN = "ai.opfuse.python"
-
 
 class _TensorView(ctypes.Structure):
     _fields_ = (("data", c_void_p), ("shape", POINTER(c_int64)), ("rank", c_int32), ("dtype", c_int32))
@@ -51,6 +48,7 @@ def _bridge() -> ctypes.CDLL:
     bridge.opfuse_bridge_define.argtypes = [c_char_p, *operands, *operands, _Callback]
     bridge.opfuse_bridge_output.argtypes = [c_void_p, c_size_t, POINTER(c_int64), c_size_t, POINTER(c_void_p)]
     bridge.opfuse_bridge_finish.argtypes = [c_void_p, c_char_p]
+    bridge.opfuse_bridge_domain.restype = c_char_p
     return bridge
 
 
@@ -113,12 +111,15 @@ def _defined_name(operator: Operator) -> str:
     return name
 
 
-def route_to_python(model: ir.Model, nodes: Iterable[FusedNode]) -> None:
+def route_to_python(model: ir.Model, nodes: Iterable[FusedNode], options: Any) -> None:
     """Point these nodes at the bridge, which learns each one's operator and attributes from one string."""
     with _lock:
         names = {name: _defined_name(operator) for name, operator in OPERATORS.items()}
-    model.opset_imports[DOMAIN] = DOMAIN_VERSION
+        # A domain of its own lets one SessionOptions serve both this back end and the native one.
+        domain = _bridge().opfuse_bridge_domain().decode()
+        options.register_custom_ops_library(library_path())
+    model.opset_imports[domain] = DOMAIN_VERSION
     for fused in nodes:
-        fused.node.domain, fused.node.op_type, fused.node.overload = DOMAIN, names[fused.operator.name], ""
+        fused.node.domain, fused.node.op_type, fused.node.overload = domain, names[fused.operator.name], ""
         fused.node.attributes.clear()
         fused.node.attributes.add(ir.AttrString("node", json.dumps([fused.operator.name, fused.attributes])))

@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Collection, Iterator
+from pathlib import Path
 from typing import Any
 
 import onnx
@@ -15,22 +16,17 @@ from opfuse.core.io.loading import DATA_FILES
 from opfuse.core.operator import DOMAIN, DOMAIN_VERSION, OPERATORS, fused_nodes
 from opfuse.runtime import bridge, library, policy
 from opfuse.runtime.readiness import PLAIN_DOMAIN
-
-
-def _has_kernels(options: Any) -> bool:
-    """The library leaves this mark on options that it is registered with."""
-    try:
-        return bool(options.get_session_config_entry(f"{DOMAIN}.registered"))
-    except RuntimeError:
-        return False
+from opfuse.runtime.references import FOLDER_SETTING, Referring, config_entry
 
 
 def _run_as_functions(model: ir.Model, op_types: Collection[str]) -> bool:
     """Move these operators to where there are no kernels, and no overloads, which older ONNX Runtimes ignore."""
     keys = [key for key in model.functions if key[0] == DOMAIN and key[1] in op_types]
-    for node in (node for root in graphs.roots(model) for node in graphs.all_nodes(root)) if keys else ():
-        if node.op_identifier() in keys:
-            node.domain, node.op_type, node.overload = PLAIN_DOMAIN, f"{node.op_type}_{node.overload}", ""
+    for root in graphs.roots(model) if keys else ():
+        for node in graphs.all_nodes(root):
+            if node.op_identifier() in keys:
+                node.domain, node.op_type, node.overload = PLAIN_DOMAIN, f"{node.op_type}_{node.overload}", ""
+                root.opset_imports[PLAIN_DOMAIN] = DOMAIN_VERSION
     for function in map(model.functions.pop, keys):
         function.domain, function.name, function.overload = (
             PLAIN_DOMAIN,
@@ -42,7 +38,7 @@ def _run_as_functions(model: ir.Model, op_types: Collection[str]) -> bool:
     return bool(keys)
 
 
-def _prepare(model: ir.Model, backend: str, options: Any) -> bool:
+def _prepare(model: ir.Model, backend: str, options: Any, has_accelerator: bool) -> bool:
     """Fit the model and the options to a back end, and say whether that changed the model."""
     if DOMAIN not in model.opset_imports:
         return False
@@ -52,36 +48,59 @@ def _prepare(model: ir.Model, backend: str, options: Any) -> bool:
     infer(model)
     changed |= policy.expand_where_faster(model) > 0
     nodes = fused_nodes(model.graph)
-    if backend == "native":
+    uses_kernels = backend == "native" and not has_accelerator
+    if uses_kernels:
         options.register_custom_ops_library(library.library_path())
         nodes = [fused for fused in nodes if not fused.operator.built_in]
     in_python = [fused for fused in nodes if backend == "python" or fused.operator.body is None]
-    if backend == "portable" and (in_python or _has_kernels(options)):
-        bodies.expand(model)  # a registered kernel would win over the function
+    if in_python and backend == "portable":
+        bodies.expand(model)  # refuses the operator that has no body
     elif in_python:
-        bridge.route_to_python(model, in_python)
-        options.register_custom_ops_library(bridge.library_path())
+        bridge.route_to_python(model, in_python, options)
     if in_python or any(
         fused.node.graph is None or fused.node.op_identifier() not in model.functions for fused in nodes
     ):
         bodies.attach_functions(model)
         changed = True
+    # The library marks the options that it is registered with. Its kernels would win over the functions.
+    if not uses_kernels and config_entry(options, f"{DOMAIN}.registered"):
+        return _run_as_functions(model, OPERATORS) or changed
     return (
         _run_as_functions(model, {fused.operator.name for fused in nodes if fused.node.overload}) or changed
     )
 
 
 @contextlib.contextmanager
-def prepared(source: io.ModelSource, backend: str, options: Any) -> Iterator[str | bytes]:
-    """What to hand to ONNX Runtime."""
-    model = io.load(source)
-    changed = _prepare(model, backend, options)
+def _naming_lost_data(source: io.ModelSource, absent: Collection[str]) -> Iterator[None]:
+    """Where ONNX Runtime fails on a data file, `io.load` says better why."""
+    try:
+        yield
+    except Exception as error:  # ONNX Runtime's errors share no narrower base
+        # An absent file that it does not mention is one that the options supply.
+        if not absent or any(Path(each).name in str(error) for each in absent):
+            io.load(source)
+        raise
+
+
+@contextlib.contextmanager
+def prepared(
+    source: io.ModelSource, backend: str, options: Any, has_accelerator: bool = False
+) -> Iterator[str | bytes]:
+    """What to hand to ONNX Runtime. With an accelerator, the native back end leaves its kernels out."""
+    referring = Referring.of(source, options)
+    model = referring.model if referring else io.load(source)
+    changed = _prepare(model, backend, options, has_accelerator)
+    if options.optimized_model_filepath and DOMAIN not in model.opset_imports:
+        # ONNX Runtime would save an import of version 1000, which reads as a newer opfuse's.
+        model.opset_imports[DOMAIN], changed = DOMAIN_VERSION, True
     # ONNX Runtime refuses data that a link leads out of the folder, as in a Hugging Face cache.
     is_linked = any(file.path.is_symlink() for file in model.meta[DATA_FILES])
-    if changed or is_linked or isinstance(source, onnx.ModelProto) or io.is_text(source):
-        with io.serialize(model).loadable() as loadable:
-            del model
-            yield loadable
-    else:
-        del model
-        yield source if isinstance(source, bytes) else os.fspath(source)
+    with contextlib.ExitStack() as stack:
+        if changed or is_linked or isinstance(source, onnx.ModelProto) or io.is_text(source):
+            loadable = stack.enter_context((referring or io.serialize(model)).loadable())
+        else:
+            loadable = source if isinstance(source, bytes) else os.fspath(source)
+        if referring and not config_entry(options, FOLDER_SETTING):
+            stack.enter_context(_naming_lost_data(source, referring.absent))
+        del model, referring
+        yield loadable

@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from opfuse.core import wire
+from opfuse.runtime.traits import has_external_data
 
 # Keys of the model's metadata. READY: no fused node would be faster expanded, except those in PLAIN.
 READY = "opfuse.ready_for_cpu"
@@ -86,14 +87,6 @@ def _rerouted(data: wire.Buffer, outputs: set[bytes]) -> list[bytes | range]:
     return [*pieces, wire.delimited(wire.OPSET_IMPORT, wire.delimited(_NAME, _PLAIN_DOMAIN) + _VERSION_1)]
 
 
-def _has_external_data(data: wire.Buffer) -> bool:
-    def within(parents: Iterator[wire.Field], number: int) -> Iterator[wire.Field]:
-        return (each for f in parents if f.number == number for each in wire.fields(data, f.payload, f.end))
-
-    tensors = within(within(wire.fields(data, 0, len(data)), wire.GRAPH), wire.INITIALIZER)
-    return any(field.number == wire.EXTERNAL_DATA for field in tensors)
-
-
 def _copy(source: Path, pieces: list[bytes | range], folder: Path, stack: contextlib.ExitStack) -> str:
     path = folder / f".opfuse-{secrets.token_hex(6)}.tmp"
     with source.open("rb") as old, path.open("xb") as new:
@@ -122,7 +115,7 @@ def _loadable(source: object, stack: contextlib.ExitStack) -> str | bytes | None
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
         if not (outputs := _plain_outputs(data)):
             return None if outputs is None else str(path)
-        pieces, is_split = _rerouted(data, outputs), _has_external_data(data)
+        pieces, is_split = _rerouted(data, outputs), has_external_data(data)
     # ONNX Runtime looks for external data in the model's own folder.
     folder = path.parent if is_split else stack.enter_context(tempfile.TemporaryDirectory(prefix="opfuse-"))
     return _copy(path, pieces, Path(folder), stack)

@@ -211,11 +211,20 @@ ort::Status* register_domain(const char* name, ort::SessionOptions* options,
                                      "opfuse's kernels need ONNX Runtime 1.18 or newer");
   }
   return as_status([&] {
-    // ONNX Runtime refuses options that have a domain twice, so leave a mark on them.
-    const std::string mark = std::string(name) + ".registered";
-    int marked = 0;
-    check(api(ort::HasSessionConfigEntry, options, mark.c_str(), &marked));
-    if (marked) return;
+    // ONNX Runtime refuses options that have a domain twice, so leave a mark on them. A session's copy of
+    // its options has their marks but not their domains, so the latest mark also says whose it is.
+    const auto has = [&](const std::string& key) {
+      int found = 0;
+      check(api(ort::HasSessionConfigEntry, options, key.c_str(), &found));
+      return found != 0;
+    };
+    const std::string owner = "@" + std::to_string(reinterpret_cast<uintptr_t>(options));
+    const auto mark = [&](int index) {
+      return std::string(name) + ".registered" + (index ? "." + std::to_string(index) : "");
+    };
+    int marks = 0;
+    while (has(mark(marks))) ++marks;
+    if (marks && has(mark(marks - 1) + owner)) return;
     if (all.stale) {
       ort::Domain* domain = nullptr;
       check(api(ort::CreateCustomOpDomain, name, &domain));
@@ -224,7 +233,9 @@ ort::Status* register_domain(const char* name, ort::SessionOptions* options,
       all.stale = false;
     }
     check(api(ort::AddCustomOpDomain, options, all.domains.back()));
-    check(api(ort::AddSessionConfigEntry, options, mark.c_str(), "1"));
+    for (const std::string& key : {mark(marks), mark(marks) + owner}) {
+      check(api(ort::AddSessionConfigEntry, options, key.c_str(), "1"));
+    }
   });
 }
 
