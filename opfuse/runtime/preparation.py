@@ -1,8 +1,8 @@
 """Fits a model and a session's options to a back end."""
 
 import contextlib
-import os
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,8 @@ from opfuse.core.operator import DOMAIN, DOMAIN_VERSION, OPERATORS, fused_nodes
 from opfuse.runtime import bridge, library, policy
 from opfuse.runtime.readiness import PLAIN_DOMAIN
 from opfuse.runtime.references import FOLDER_SETTING, Referring, config_entry
+
+Loader = Callable[[object], None]
 
 
 def _run_as_functions(model: ir.Model, op_types: Collection[str]) -> bool:
@@ -70,37 +72,51 @@ def _prepare(model: ir.Model, backend: str, options: Any, has_accelerator: bool)
     )
 
 
-@contextlib.contextmanager
-def _naming_lost_data(source: io.ModelSource, absent: Collection[str]) -> Iterator[None]:
-    """Where ONNX Runtime fails on a data file, `io.load` says better why."""
-    try:
-        yield
-    except Exception as error:  # ONNX Runtime's errors share no narrower base
-        # An absent file that it does not mention is one that the options supply.
-        if not absent or any(Path(each).name in str(error) for each in absent):
-            io.load(source)
-        raise
+@dataclass(frozen=True)
+class Preparation:
+    """With an accelerator, the native back end leaves its kernels out."""
 
+    source: io.ModelSource
+    backend: str
+    options: Any
+    has_accelerator: bool
 
-@contextlib.contextmanager
-def prepared(
-    source: io.ModelSource, backend: str, options: Any, has_accelerator: bool = False
-) -> Iterator[str | bytes]:
-    """What to hand to ONNX Runtime. With an accelerator, the native back end leaves its kernels out."""
-    referring = Referring.of(source, options)
-    model = referring.model if referring else io.load(source)
-    changed = _prepare(model, backend, options, has_accelerator)
-    if options.optimized_model_filepath and DOMAIN not in model.opset_imports:
-        # ONNX Runtime would save an import of version 1000, which reads as a newer opfuse's.
-        model.opset_imports[DOMAIN], changed = DOMAIN_VERSION, True
-    # ONNX Runtime refuses data that a link leads out of the folder, as in a Hugging Face cache.
-    is_linked = any(file.path.is_symlink() for file in model.meta[DATA_FILES])
-    with contextlib.ExitStack() as stack:
-        if changed or is_linked or isinstance(source, onnx.ModelProto) or io.is_text(source):
-            loadable = stack.enter_context((referring or io.serialize(model)).loadable())
+    def _fit(self, model: ir.Model) -> bool:
+        """Whether ONNX Runtime needs this model in place of the source."""
+        changed = _prepare(model, self.backend, self.options, self.has_accelerator)
+        if self.options.optimized_model_filepath and DOMAIN not in model.opset_imports:
+            # ONNX Runtime would save an import of version 1000, which reads as a newer opfuse's.
+            model.opset_imports[DOMAIN], changed = DOMAIN_VERSION, True
+        return changed or isinstance(self.source, onnx.ModelProto) or io.is_text(self.source)
+
+    def _load_resolved(self, load: Loader, must_rewrite: bool = False) -> None:
+        model = io.load(self.source)
+        # ONNX Runtime refuses data that a link leads out of the folder, as in a Hugging Face cache.
+        is_linked = any(file.path.is_symlink() for file in model.meta[DATA_FILES])
+        if self._fit(model) or is_linked or must_rewrite:
+            with io.serialize(model).loadable() as loadable:
+                del model
+                load(loadable)
         else:
-            loadable = source if isinstance(source, bytes) else os.fspath(source)
-        if referring and not config_entry(options, FOLDER_SETTING):
-            stack.enter_context(_naming_lost_data(source, referring.absent))
-        del model, referring
-        yield loadable
+            del model
+            load(self.source)
+
+    def load(self, load: Loader) -> None:
+        """Call `load` with what to hand to ONNX Runtime."""
+        referring = Referring.of(self.source, self.options)
+        if referring is None:
+            return self._load_resolved(load)
+        changed = self._fit(referring.model)
+        try:
+            with referring.loadable() if changed else contextlib.nullcontext(self.source) as loadable:
+                load(loadable)
+        except Exception as error:  # ONNX Runtime's errors share no narrower base
+            # An absent file that the error does not mention is one that the options supply.
+            is_lost = any(Path(each).name in str(error) for each in referring.absent)
+            if config_entry(self.options, FOLDER_SETTING) or (referring.absent and not is_lost):
+                raise
+            # Its shape inference cannot read external data, and rewriting moves small tensors inside.
+            if "ShapeInferenceError" in str(error):
+                return self._load_resolved(load, must_rewrite=True)
+            io.load(self.source)  # says better what is wrong with a data file
+            raise

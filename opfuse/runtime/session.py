@@ -100,10 +100,9 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
         return False
 
     def _load_prepared(self, load: Callable[[object], None], backend: str, has_accelerator: bool) -> None:
-        from opfuse.runtime.preparation import prepared
+        from opfuse.runtime.preparation import Preparation
 
-        with prepared(self._source, backend, self._options, has_accelerator) as loadable:
-            load(loadable)
+        Preparation(self._source, backend, self._options, has_accelerator).load(load)
 
     def _load(self, load: Callable[[object], None], has_accelerator: bool) -> None:
         options, backend = self._options, self._chosen_backend

@@ -127,6 +127,19 @@ def test_a_supplied_weight_of_the_wrong_shape_is_not_blamed_on_its_file(tmp_path
         opfuse.InferenceSession(path, options, backend)
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_shape_in_a_data_file_is_moved_to_where_onnx_runtime_can_read_it(tmp_path, backend):
+    original = model(
+        "(float[N, 2] x) => (float[M] z) { p = Mul(x, g) y = Add(p, g) z = Reshape(y, flat) }",
+        g=normal(2),
+        flat=np.int64([-1]),
+    )
+    fused, feed = opfuse.optimize(original, verify=False).model, {"x": normal(3, 2)}
+    onnx.save(fused, path := tmp_path / "m.onnx", save_as_external_data=True, size_threshold=0)
+    [got] = opfuse.InferenceSession(path, session_options(), backend).run(None, feed)
+    assert_close(got, run_stock(original, feed)[0])
+
+
 def saving(path, options=None):
     options = options or session_options()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
