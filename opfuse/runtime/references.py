@@ -4,8 +4,10 @@ A session's options may supply those tensors by name, by file name or by folder,
 """
 
 import contextlib
+import copy
 import math
 import os
+import secrets
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,9 +17,9 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
-from opfuse.core import io
+from opfuse.core import graphs, io
 from opfuse.core.facts import MAX_TRACKED_ELEMENTS
-from opfuse.core.io import atomic, protos
+from opfuse.core.io import atomic, protos, validity
 from opfuse.errors import OpfuseError
 from opfuse.runtime import traits
 
@@ -45,15 +47,13 @@ def _parsed(source: io.ModelSource) -> onnx.ModelProto | None:
     return None
 
 
-def _read(tensor: onnx.TensorProto, folder: Path) -> bool:
-    """Give a tensor its data beside its reference, if the data is on disk."""
-    copy = onnx.TensorProto()
-    copy.CopyFrom(tensor)
+def _small_data(tensor: onnx.TensorProto, folder: Path) -> bytes | None:
+    """None unless the data is on disk."""
     try:
-        tensor.raw_data = onnx.numpy_helper.to_array(copy, str(folder)).tobytes()
+        data = onnx.numpy_helper.to_array(copy.deepcopy(tensor), str(folder)).tobytes()
     except (OSError, ValueError, TypeError, onnx.checker.ValidationError):
-        return False
-    return len(tensor.raw_data) == math.ceil(math.prod(tensor.dims) * ir.DataType(tensor.data_type).itemsize)
+        return None
+    return data if len(data) == validity.byte_size(tensor) else None
 
 
 class Referring:
@@ -64,21 +64,38 @@ class Referring:
         # The data files that are not on disk.
         self.absent = absent
         self._inputs = [each.name for each in proto.graph.input]
+        # The external tensors, by the doc string of what stands in for each.
+        self._references: dict[str, onnx.TensorProto] = {}
+        stand_ins = self._detach(proto, folder)
+        try:
+            self.model = io.load(proto)
+        except OpfuseError as error:
+            raise OpfuseError(str(error).replace("the model", str(path or "the model"), 1)) from error
+        for root in graphs.roots(self.model):
+            for graph in graphs.graphs_within(root):
+                graphs.map_tensors(graph, lambda tensor: stand_ins.get(tensor.doc_string or "", tensor))
+
+    def _detach(self, proto: onnx.ModelProto, folder: Path) -> dict[str, ir.TensorProtocol]:
+        """Empty the external tensors, so that the model loads, and return what stands in for them."""
+        stand_ins: dict[str, ir.TensorProtocol] = {}
         weights = {each.name for each in proto.graph.initializer}
         for tensor in filter(protos.is_external, protos.tensors(proto)):
             # Inference reads small tensors, which may hold shapes, unless a feed can override them.
-            if math.prod(tensor.dims) <= MAX_TRACKED_ELEMENTS and not _read(tensor, folder):
-                tensor.ClearField("raw_data")
+            is_small = math.prod(tensor.dims) <= MAX_TRACKED_ELEMENTS
+            data = _small_data(tensor, folder) if is_small else None
+            if is_small and data is None:
                 if tensor.name not in weights:
                     continue
                 if tensor.name not in self._inputs:
                     info = onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
                     proto.graph.input.append(info)
-            tensor.ClearField("data_location")
-        try:
-            self.model = io.load(proto)
-        except OpfuseError as error:
-            raise OpfuseError(str(error).replace("the model", str(path or "the model"), 1)) from error
+            key = secrets.token_hex()
+            self._references[key] = copy.deepcopy(tensor)
+            header: dict[str, Any] = {"name": tensor.name, "data_type": tensor.data_type, "doc_string": key}
+            stand_in = onnx.TensorProto(dims=tensor.dims, raw_data=data, **header)
+            stand_ins[key] = ir.serde.TensorProtoTensor(stand_in)
+            tensor.CopyFrom(onnx.TensorProto(dims=[0], **header))
+        return stand_ins
 
     @staticmethod
     def of(source: io.ModelSource, options: Any) -> "Referring | None":
@@ -104,9 +121,9 @@ class Referring:
         proto.graph.ClearField("input")
         proto.graph.input.extend(inputs)
         for tensor in protos.tensors(proto):
-            if tensor.external_data:
-                tensor.ClearField("raw_data")
-                tensor.data_location = onnx.TensorProto.EXTERNAL
+            if (reference := self._references.get(tensor.doc_string)) is not None:
+                reference.name = tensor.name  # loading renames a weight that hides an outer value
+                tensor.CopyFrom(reference)
         return bytes(proto.SerializeToString())
 
     @contextlib.contextmanager
