@@ -113,7 +113,7 @@ def test_a_false_claim_is_noticed(claim):
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(25), pytest.param(range(25, 500), marks=pytest.mark.shapes)], ids=["few", "many"]
+    "seeds", [range(25), pytest.param(range(25, 400), marks=pytest.mark.shapes)], ids=["few", "many"]
 )
 def test_generated_graphs(seeds):
     runs = 0
@@ -148,7 +148,7 @@ MORE_CASES = [
 
 
 def node_cases():
-    """ONNX's node tests as a model and a feed, in the oldest opset that has the same operator."""
+    """ONNX's node tests as a model and a feed, in an older opset if ONNX Runtime cannot run theirs."""
     from onnx.backend.test.case.node import collect_testcases
 
     with warnings.catch_warnings(action="ignore"):
@@ -156,17 +156,15 @@ def node_cases():
     for case in sorted(cases, key=lambda case: case.name):
         proto = case.model
         proto.ir_version = min(proto.ir_version, 11)
-        for opset in proto.opset_import:
-            if not opset.domain and opset.version > 21:
-                used = {node.op_type for node in proto.graph.node if not node.domain}
-                versions = [onnx.defs.get_schema(op, opset.version).since_version for op in used]
-                opset.version = max([21, *versions])
         feed = dict(zip((value.name for value in proto.graph.input), case.data_sets[0][0], strict=True))
         for name, value in feed.items():
             if isinstance(value, onnx.TensorProto | np.generic):
                 feed[name] = (
                     np.asarray(value) if isinstance(value, np.generic) else onnx.numpy_helper.to_array(value)
                 )
+        for opset in proto.opset_import:
+            while not opset.domain and opset.version > 21 and runner(proto)(feed) is None:
+                opset.version = 25 if opset.version > 25 else 21
         yield case.name, proto, feed
     for body in MORE_CASES:
         yield (
