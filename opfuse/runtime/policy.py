@@ -42,6 +42,8 @@ def _scale_reason(fused: FusedNode) -> str | None:
     x, operands = graphs.operand(fused.node, 0), fused.inputs[1:]
     if _NORMALISED.first(x):
         return "ONNX Runtime makes one LayerNormalization of this and the nodes before it"
+    if op.Cast(op.MatMulInteger()).first(x):
+        return "ONNX Runtime makes one quantised product of this and the MatMulInteger before it"
     if all(each is None or facts_of(each).constant for each in operands):
         source = views.origin(x, _past_constant_arithmetic)
         if graphs.producer(source, "Conv"):

@@ -202,3 +202,14 @@ def test_providers_in_onnx_runtimes_position():
 def test_an_unknown_back_end():
     with pytest.raises(opfuse.OpfuseError, match="did you mean native"):
         opfuse.InferenceSession(FUSED, backend="nativ")
+
+
+def test_a_quantised_product_keeps_its_scale_and_bias():
+    graph = """(uint8[N, 4] x, float step) => (float[N, 3] y) {
+        whole = MatMulInteger(x, w) wide = Cast<to = 1>(whole) factor = Mul(step, steps)
+        p = Mul(wide, factor) y = Add(p, b) }"""
+    original = model(graph, w=np.ones((4, 3), np.int8), steps=normal(3), b=normal(3, seed=1))
+    assert opfuse.optimize(original).report.fused
+    report = opfuse.optimize(original, target="cpu").report
+    assert not report.fused
+    assert "quantised product" in report.declined[0].reason
