@@ -7,9 +7,12 @@ keys in/NAME. They decide whether a mutant changes a result; the verifier never 
 """
 
 import argparse
+import multiprocessing
+import operator
 import random
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -126,7 +129,34 @@ def _passes(original: onnx.ModelProto, other: onnx.ModelProto) -> bool:
         return False
 
 
-def score(original: onnx.ModelProto, feed: Mapping[str, Any], count: int) -> Iterator[tuple[str, str]]:
+def _judge(
+    original: onnx.ModelProto,
+    mutant: onnx.ModelProto,
+    feed: Mapping[str, Any],
+    expected: list[np.ndarray],
+    share: float,
+) -> str:
+    try:
+        actual = _results(mutant, feed)
+    except opfuse.OpfuseError:
+        return "does not run"
+    if not any(_differs(want, got, share) for want, got in zip(expected, actual, strict=True)):
+        return "changes nothing"
+    return "MISSED" if _passes(original, mutant) else "caught"
+
+
+def _in_child(function: Callable[..., str], *arguments: Any) -> str:
+    """Some broken models abort ONNX Runtime."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
+        try:
+            return child.submit(function, *arguments).result()
+        except BrokenProcessPool:
+            return "does not run"
+
+
+def score(
+    original: onnx.ModelProto, feed: Mapping[str, Any], count: int, run: Callable[..., str] = operator.call
+) -> Iterator[tuple[str, str]]:
     """An outcome and its subject, for the unbroken model and then for each mutant."""
     fused = opfuse.optimize(original, verify=False).model
     yield "unbroken passed" if _passes(original, fused) else "UNBROKEN FAILED", ""
@@ -140,15 +170,7 @@ def score(original: onnx.ModelProto, feed: Mapping[str, Any], count: int) -> Ite
         0.1 if onnx.TensorProto.BFLOAT16 in dtypes else 0.01 if onnx.TensorProto.FLOAT16 in dtypes else 2e-4
     )
     for what, mutant in mutants(original, fused, count):
-        try:
-            actual = _results(mutant, feed)
-        except opfuse.OpfuseError:
-            yield "does not run", what
-            continue
-        if not any(_differs(want, got, share) for want, got in zip(expected, actual, strict=True)):
-            yield "changes nothing", what
-        else:
-            yield "MISSED" if _passes(original, mutant) else "caught", what
+        yield run(_judge, original, mutant, feed, expected, share), what
 
 
 def main() -> None:
@@ -161,7 +183,7 @@ def main() -> None:
     for path in sorted(arguments.folder.glob(f"{arguments.only}.onnx")):
         stored = np.load(path.with_suffix(".npz")) if path.with_suffix(".npz").exists() else {}
         feed = {key.removeprefix("in/"): stored[key] for key in stored if key.startswith("in/")}
-        for outcome, what in score(onnx.load(path), feed, arguments.each):
+        for outcome, what in score(onnx.load(path), feed, arguments.each, _in_child):
             outcomes[outcome] += 1
             if outcome.isupper():
                 print(f"{outcome}: {path.stem} {what}", flush=True)

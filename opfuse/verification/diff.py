@@ -54,6 +54,22 @@ class Diff:
         )
         return diff
 
+    def joined(self) -> "Diff":
+        """With each site that only other sites read made a part of those.
+
+        Another tool may keep a name for a value that it changed, as in folding a norm into the Conv before it.
+        """
+        kept = set(self.twins.values()) - {self.twins[site] for site in self.sites}
+
+        def is_inside(site: ir.Value) -> bool:
+            twin = self.twins[site]
+            read_into = (value for node in twin.consumers() for value in node.outputs)
+            return not twin.is_graph_output() and not site.is_graph_output() and kept.isdisjoint(read_into)
+
+        inside = set(filter(is_inside, self.sites))
+        twins = {value: twin for value, twin in self.twins.items() if value not in inside}
+        return Diff(twins, [site for site in self.sites if site not in inside], self.is_incomplete)
+
     def _is_unchanged(self, node: ir.Node, old: ir.Node) -> bool:
         # A fused node's meaning lies in its function, which may differ.
         return (

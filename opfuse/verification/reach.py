@@ -1,12 +1,12 @@
 """What lies between the rewritten sites and the outputs."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 import onnx_ir as ir
 
 from opfuse.core import graphs
 from opfuse.core.facts import dtype_of, facts_of
-from opfuse.verification.comparison import TOLERANCES, narrowest
+from opfuse.verification.comparison import narrowest
 from opfuse.verification.diff import Diff
 
 
@@ -44,25 +44,3 @@ def narrowest_on_path(original: ir.Model, diff: Diff) -> dict[ir.Value, ir.DataT
 
     walk(original.graph)
     return reached
-
-
-def hidden_sites(
-    original: ir.Model, diff: Diff, path: Mapping[ir.Value, ir.DataType | None]
-) -> list[ir.Value]:
-    """The sites that no output shows in full: in a subgraph, or behind integers or a narrower float type."""
-    finest: dict[ir.Value, float] = {}
-    for output in original.graph.outputs:
-        if dtype := narrowest([dtype_of(output), path.get(output)]):
-            finest[output] = TOLERANCES[dtype]
-    for node in reversed(original.graph):
-        shown = [finest[value] for value in node.outputs if value in finest and dtype_of(value) in TOLERANCES]
-        for value in _data_sources(node) if shown else ():
-            finest[value] = min(finest.get(value, 1), *shown)
-
-    def is_hidden(twin: ir.Value) -> bool:
-        node = twin.producer()
-        dtype = narrowest(working_dtypes(node)) if node else None
-        is_inner = twin.graph is not original.graph
-        return is_inner or (dtype is not None and finest.get(twin, 1) > TOLERANCES[dtype])
-
-    return [site for site in diff.sites if is_hidden(diff.twins[site])]

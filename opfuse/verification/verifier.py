@@ -19,7 +19,6 @@ from opfuse.runtime.runner import RunError
 from opfuse.verification.comparison import Tolerance, compare
 from opfuse.verification.inputs import Feed
 from opfuse.verification.pair import Pair
-from opfuse.verification.reach import hidden_sites
 from opfuse.verification.sensitivity import NudgedOriginal
 from opfuse.verification.sites import SiteResults, check_sites
 from opfuse.verification.whole_model import Comparison, Mismatch, compare_models
@@ -28,6 +27,7 @@ from opfuse.verification.whole_model import Comparison, Mismatch, compare_models
 _COPIES = 3
 # Every site's inputs are held at once for each of these.
 _MOST_FEEDS_TO_BLAME = 3
+_MOST_SITES_BESIDE_OUTPUTS = 256
 
 
 def _static_bytes(value: ir.Value) -> int:
@@ -69,12 +69,18 @@ def _by_sites(pair: Pair, why: str) -> Verdict:
 
 
 def _by_outputs(pair: Pair, comparison: Comparison) -> Verdict:
+    """Outputs can hide a fault, behind a branch, a Floor or a narrower type. So sites are checked alone too."""
+    pair.diff = pair.diff.joined()
+    inner = [site for site in pair.diff.sites if site.graph is not pair.fused.graph]
+    outer = [site for site in pair.diff.sites if site.graph is pair.fused.graph]
+    results = check_sites(pair, inner + outer[:: 1 + len(outer) // _MOST_SITES_BESIDE_OUTPUTS])
     detail = f"the whole model's outputs agree on {comparison.inputs}"
-    results = check_sites(pair, hidden_sites(pair.original, pair.diff, pair.path))
-    if results.errors:
-        detail += f"; {counted(len(results.errors), 'site')} that they may hide agreed alone"
-    if results.unchecked:
-        detail += f"; a site that they may hide could not be checked alone ({results.unchecked[0]})"
+    if len(results.errors) < len(pair.diff.sites):
+        detail += (
+            f"; {len(results.errors)} of {counted(len(pair.diff.sites), 'site')} could also be checked alone"
+        )
+    elif results.errors:
+        detail += ", and so does each site alone"
     return Verdict("passed", detail, comparison.errors, "model")
 
 
@@ -190,6 +196,7 @@ def verify(
     infer(model)
     # A stored model's function bodies may be anybody's, so they are run too.
     pair = Pair(original, model, Tolerance(rtol, atol), _backends(model, with_functions=True))
+    fused_nodes(pair.original.graph)  # refuses illegal ones
     require_same_interface(pair.original, model)
     verdict = _verify(pair, inputs, float("inf"))
     if narrowed := [f"{name}={size}" for name, size in pair.fixed_sizes.items()]:

@@ -62,6 +62,13 @@ def test_a_site_behind_an_argmax_is_checked_alone():
         opfuse.verify(model(graph, s=normal(3)), fused(graph, s=2 * normal(3)))
 
 
+def test_a_name_that_another_tool_gave_to_a_new_value_is_no_fault():
+    head = "(float[N, 3] x) => (float[N, 3] y)"
+    original = model(f"{head} {{ p = MatMul(x, w) q = Mul(p, k) y = Relu(q) }}", w=normal(3, 3), k=normal(3))
+    folded = model(f"{head} {{ p = MatMul(x, w) y = Relu(p) }}", w=normal(3, 3) * normal(3))
+    assert opfuse.verify(original, folded).scope == "model"
+
+
 NORMALISED = "(float[N, 3, 4000] x) => (float[N, 3, 4000] y) {{ c = Sub(x, mean) a = Div(c, std) {} }}"
 MOMENTS = {"mean": np.float32([[0.48], [0.45], [0.41]]), "std": np.float32([[0.23], [0.22], [0.27]])}
 MAGNIFIERS = {
