@@ -48,15 +48,8 @@ def _bridge() -> ctypes.CDLL:
     bridge.opfuse_bridge_define.argtypes = [c_char_p, *operands, *operands, _Callback]
     bridge.opfuse_bridge_output.argtypes = [c_void_p, c_size_t, POINTER(c_int64), c_size_t, POINTER(c_void_p)]
     bridge.opfuse_bridge_finish.argtypes = [c_void_p, c_char_p]
+    bridge.opfuse_bridge_domain.restype = c_char_p
     return bridge
-
-
-def _domain() -> str:
-    function = getattr(_bridge(), "opfuse_bridge_domain", None)
-    if function is None:  # a checkout whose library has not been rebuilt
-        return "ai.opfuse.python"
-    function.restype = c_char_p
-    return str(function().decode())
 
 
 def _view(address: int | None, shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
@@ -123,7 +116,7 @@ def route_to_python(model: ir.Model, nodes: Iterable[FusedNode], options: Any) -
     with _lock:
         names = {name: _defined_name(operator) for name, operator in OPERATORS.items()}
         # A domain of its own lets one SessionOptions serve both this back end and the native one.
-        domain = _domain()
+        domain = _bridge().opfuse_bridge_domain().decode()
         options.register_custom_ops_library(library_path())
     model.opset_imports[domain] = DOMAIN_VERSION
     for fused in nodes:
