@@ -117,6 +117,9 @@ def _attended(call: Call, claim: Shape) -> Shape:
 def believed(call: Call, domain: str, claim: Facts, output: int) -> Facts:
     """What is kept of ONNX's claim about one output. Of an operator not listed here, that is the dtype."""
     name = f"{domain}.{call.op_type}" if domain else call.op_type
+    if name == "SplitToSequence" and claim.container and call.has(1) and not call.attribute("keepdims", 1):
+        # ONNX ignores keepdims beside a split, and ONNX Runtime may drop the axis all the same.
+        claim.container.sequence_type.elem_type.tensor_type.ClearField("shape")
     if claim.shape is None:
         return claim if name in SIZES else Facts(claim.dtype)
     if name in RANKS:
