@@ -260,7 +260,12 @@ def atc(
         list[str] | None,
         typer.Option(metavar="NAME=N|NAME=LOW:HIGH", help="The size or range of an input dimension."),
     ] = None,
-    compile_now: Annotated[bool, typer.Option("--compile", help="Also run compile.sh; needs CANN.")] = False,
+    compile_now: Annotated[
+        bool,
+        typer.Option(
+            "--compile", help="Also run compile.sh, on the whole model if nothing is fused; needs CANN."
+        ),
+    ] = False,
     whole_model: Annotated[bool, typer.Option(help="Write the models for atc --framework=5.")] = True,
     plugin: Plugins = None,
 ) -> None:

@@ -37,7 +37,7 @@ def run_model(model: Path, inputs: Path, output: Path, backend: str, threads: in
     with reading(model, inputs=inputs):
         feed = interface.conform(io.load(model), arrays.read_npz(inputs))
         atomic.Outputs().check(output)
-        _write(output, Runner(model, backend, threads)(feed))
+        _write(output, Runner(model, backend, threads).run(feed))
 
 
 def _read_feed(session: ShardedSession, folder: Path, inputs: Path, output: Path) -> dict[str, Array]:

@@ -84,9 +84,6 @@ class Preparation:
     def _fit(self, model: ir.Model) -> bool:
         """Whether ONNX Runtime needs this model in place of the source."""
         changed = _prepare(model, self.backend, self.options, self.has_accelerator)
-        if self.options.optimized_model_filepath and DOMAIN not in model.opset_imports:
-            # ONNX Runtime would save an import of version 1000, which reads as a newer opfuse's.
-            model.opset_imports[DOMAIN], changed = DOMAIN_VERSION, True
         return changed or isinstance(self.source, onnx.ModelProto) or io.is_text(self.source)
 
     def _load_resolved(self, load: Loader, must_rewrite: bool = False) -> None:

@@ -176,7 +176,11 @@ def _deserialize(proto: onnx.ModelProto, ranges: list[FileRange]) -> ir.Model:
         if entry.domain == "ai.onnx":
             entry.domain = ""
         if entry.domain == DOMAIN and entry.version > DOMAIN_VERSION:
-            raise OpfuseError(f"uses {DOMAIN} version {entry.version}, from a newer opfuse; upgrade opfuse")
+            if any(node.domain == DOMAIN for node in protos.nodes(proto)):
+                raise OpfuseError(
+                    f"uses {DOMAIN} version {entry.version}, from a newer opfuse; upgrade opfuse"
+                )
+            entry.version = DOMAIN_VERSION  # ONNX Runtime saves every domain that it has seen as version 1000
     declared = {info.name for graph in protos.graphs(proto) for info in graph.value_info}
     stash.hide(proto)
     # onnx-ir logs the faults that are refused below. With a handler, Python does not print them unasked.
