@@ -5,14 +5,17 @@ BIN := $(VENV)/bin
 LARGE_MODEL := build/exports/distilgpt2-torchscript.onnx
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find custom_ops/kernels -type f)
 
-.PHONY: demo test test-install test-sanitized test-oldest test-distributed test-pretrained lint clean
+.PHONY: demo test test-shapes test-install test-sanitized test-oldest test-distributed test-pretrained lint clean
 .PHONY: bench bench-training bench-sharding bench-models bench-optimizers
 
 demo: $(VENV)/.core
 	$(BIN)/opfuse demo -o opfuse-demo
 
 test: $(VENV)/.test
-	$(BIN)/python -m pytest -q
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal
+
+test-shapes: $(VENV)/.test
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m shapes
 
 test-install: $(VENV)/.test
 	$(BIN)/python -m pytest -q -m install

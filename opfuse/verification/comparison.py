@@ -1,7 +1,7 @@
 """When two results count as the same."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
@@ -89,6 +89,14 @@ class Difference:
     fault: str = ""
     # False if no finite number was compared, so that agreement shows nothing.
     informative: bool = True
+    # How many elements differ in kind and not by degree: integers, strings, NaN. Infinite for another shape.
+    count: float = 0
+
+    def is_within(self, others: Sequence["Difference"], factor: float) -> bool:
+        """Whether it is at most `factor` times the largest of the others, in size and in count."""
+        worst = max((each.worst for each in others), default=0.0)
+        count = max((each.count for each in others), default=0)
+        return self.worst <= factor * worst and self.count <= factor * count
 
 
 USUAL = Tolerance()
@@ -108,14 +116,15 @@ def compare(
             max((part.worst for part in parts), default=0.0),
             next((part.fault for part in parts if part.fault), ""),
             any(part.informative for part in parts),
+            sum(part.count for part in parts),
         )
     if expected is None and actual is None:
         return Difference(informative=False)
     if not isinstance(expected, np.ndarray) or not isinstance(actual, np.ndarray):
-        return Difference(np.inf, "is of another kind or length")
+        return Difference(np.inf, "is of another kind or length", count=np.inf)
     before, after = Facts.of_array(expected), Facts.of_array(actual)
     if (before.dtype, before.shape) != (after.dtype, after.shape):
-        return Difference(np.inf, f"is {after}, not {before}")
+        return Difference(np.inf, f"is {after}, not {before}", count=np.inf)
     if before.dtype is not None and before.dtype in TOLERANCES:
         return _compare_floats(expected, actual, before.dtype, tolerance, slack)
     return _compare_exactly(expected, actual, tolerance)
@@ -126,11 +135,12 @@ def _compare_exactly(expected: Array, actual: Array, tolerance: Tolerance) -> Di
     if not differs.any():
         return Difference(informative=expected.size > 0)
     worst = np.inf
-    if tolerance.atol is not None and expected.dtype.kind in "iu":
+    if expected.dtype.kind in "iu":
         worst = float(np.abs(expected[differs].astype(object) - actual[differs].astype(object)).max())
-        if worst <= tolerance.atol:
-            return Difference(worst)
-    return Difference(worst, f"differs in {np.count_nonzero(differs)} of {expected.size} elements")
+    if worst <= (tolerance.atol or 0):
+        return Difference(worst)
+    count = int(np.count_nonzero(differs))
+    return Difference(worst, f"differs in {count} of {expected.size} elements", count=count)
 
 
 def _compare_floats(
@@ -139,8 +149,9 @@ def _compare_floats(
     wide = np.float64 if expected.itemsize == 8 else np.float32
     want, got = expected.astype(wide, copy=False), actual.astype(wide, copy=False)
     finite = np.isfinite(want)
-    if not np.array_equal(want[~finite], got[~finite], equal_nan=True) or not np.isfinite(got[finite]).all():
-        return Difference(np.inf, "has NaN or infinity in other places")
+    is_special = ~finite | ~np.isfinite(got)
+    if count := int(np.count_nonzero(is_special & (want != got) & ~(np.isnan(want) & np.isnan(got)))):
+        return Difference(np.inf, "has NaN or infinity in other places", count=count)
     if not finite.any():
         return Difference(informative=False)
     with np.errstate(over="ignore"):

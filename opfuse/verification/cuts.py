@@ -26,6 +26,12 @@ def _can_run(value: ir.Value) -> bool:
     )
 
 
+def _operands(node: ir.Node) -> list[ir.Value]:
+    """With the outer values that its subgraphs read."""
+    own = {inner for graph in graphs.subgraphs(node) for inner in graphs.graphs_within(graph)}
+    return [value for value in graphs.values_read(node) if value.graph not in own]
+
+
 def _cone(result: ir.Value, is_cut: Callable[[ir.Value], bool]) -> tuple[list[ir.Node], list[ir.Value]]:
     """The nodes that compute the result, and the values at which that stops."""
     nodes: dict[ir.Node, None] = {}
@@ -38,7 +44,7 @@ def _cone(result: ir.Value, is_cut: Callable[[ir.Value], bool]) -> tuple[list[ir
             leaves.append(value)
         else:
             nodes[node] = None
-            fresh = [each for each in dict.fromkeys(node.inputs) if each is not None and each not in seen]
+            fresh = [each for each in dict.fromkeys(_operands(node)) if each not in seen]
             seen.update(fresh)
             pending.extend(fresh)
     return list(nodes), leaves

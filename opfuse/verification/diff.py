@@ -26,6 +26,11 @@ def _hold_the_same(a: ir.Value, b: ir.Value) -> bool:
     return weights.are_equal(a.const_value, b.const_value)
 
 
+def paired_inputs(original: ir.Model, fused: ir.Model) -> list[tuple[ir.Value, ir.Value]]:
+    named = {value.name: value for value in fused.graph.inputs}
+    return [(value, named[value.name]) for value in original.graph.inputs if value.name in named]
+
+
 def _surroundings(model: ir.Model) -> object:
     """What gives the nodes their meaning."""
     functions = [
@@ -49,8 +54,7 @@ class Diff:
         diff._pair(original.graph, fused.graph)
         diff.is_incomplete |= _surroundings(original) != _surroundings(fused)
         diff.is_incomplete |= any(
-            facts_of(old).contradicts(facts_of(new))
-            for old, new in zip(original.graph.inputs, fused.graph.inputs, strict=False)
+            facts_of(old).contradicts(facts_of(new)) for old, new in paired_inputs(original, fused)
         )
         return diff
 

@@ -20,8 +20,8 @@ Feed: TypeAlias = Mapping[str, Any]
 
 _WORDS = "a", "the", "Word", "naïve", "42"
 _SEQUENCE_LENGTH = 2
-# Small enough for an epsilon to show.
-_SMALL = 2.0**-8
+# Small enough for an epsilon to show, and large enough for a limit such as ReLU6's.
+_FACTORS = 2.0**-8, 8.0
 
 
 @dataclass(frozen=True)
@@ -149,7 +149,8 @@ class Inputs:
         if floats:
             yield {**feed, **{name: np.asarray(np.abs(array)) for name, array in floats.items()}}
         if wide := {name: array for name, array in floats.items() if array.itemsize >= 4 and array.size > 1}:
-            yield {**feed, **{name: np.asarray(array * _SMALL) for name, array in wide.items()}}
+            for factor in _FACTORS:
+                yield {**feed, **{name: np.asarray(array * factor) for name, array in wide.items()}}
         for value in self._values:
             name = f"{value.name}"
             if interface.is_optional(value):

@@ -1,5 +1,6 @@
 """The two models that are compared, and what every check needs to know of them."""
 
+import functools
 from collections.abc import Sequence
 
 import onnx_ir as ir
@@ -8,8 +9,11 @@ from opfuse.core import dims, graphs, io
 from opfuse.core.inference import infer
 from opfuse.core.inference.declarations import declared
 from opfuse.verification.comparison import Tolerance
-from opfuse.verification.diff import Diff
+from opfuse.verification.diff import Diff, paired_inputs
 from opfuse.verification.reach import narrowest_on_path
+
+# A Loop may never end on inputs that it was not meant for.
+LOOP_SECONDS = 10.0
 
 
 def on_backend(backend: str) -> str:
@@ -20,7 +24,7 @@ def on_backend(backend: str) -> str:
 def _fixed_sizes(original: ir.Model, fused: ir.Model) -> dict[str, int]:
     return {
         handle: size
-        for old, new in zip(original.graph.inputs, fused.graph.inputs, strict=False)
+        for old, new in paired_inputs(original, fused)
         for dim, size in zip(declared(old).shape or (), declared(new).shape or (), strict=False)
         if isinstance(size, int) and (handle := dims.handle_of(dim))
     }
@@ -51,4 +55,9 @@ class Pair:
             for root in graphs.roots(model)
             for node in graphs.all_nodes(root)
         )
-        self.has_loop = any(graphs.is_op(node, "Loop") for node in nodes)
+        # How long a run on made-up inputs may take.
+        self.patience = LOOP_SECONDS if any(graphs.is_op(node, "Loop") for node in nodes) else None
+
+    @functools.cached_property
+    def joined_diff(self) -> Diff:
+        return self.diff.joined()

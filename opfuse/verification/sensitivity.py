@@ -105,7 +105,7 @@ class NudgedOriginal:
     def results(self, feed: Feed, seconds: float | None) -> list[dict[str, Any]]:
         """Each element is moved both ways, so that it crosses any threshold that it lies beside."""
         found = []
-        for strength in 2, -2, 8, -8:
+        for strength in 1, -1, 4, -4:
             try:
                 found.append(
                     self._runner.run({**feed, self._strength: np.array(strength, np.float32)}, seconds)

@@ -1,6 +1,5 @@
 """Checks rewritten sites alone: both versions are cut out at the same values, and run on the same ones."""
 
-import contextlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,39 +8,48 @@ import numpy as np
 import onnx_ir as ir
 from onnx.reference import ReferenceEvaluator
 
-from opfuse.core import io, progress
+from opfuse.core import graphs, io, progress
+from opfuse.core.facts import Facts
+from opfuse.core.io import protos
 from opfuse.errors import CheckFailedError, OpfuseError
 from opfuse.runtime.runner import RunError, Runner
 from opfuse.verification import samples
-from opfuse.verification.comparison import compare, narrowest
+from opfuse.verification.comparison import TOLERANCES, Tolerance, compare, narrowest, rounding_step
 from opfuse.verification.cuts import Cut
 from opfuse.verification.diff import site_name
 from opfuse.verification.inputs import Feed, Inputs
 from opfuse.verification.pair import Pair, on_backend
 from opfuse.verification.reach import working_dtypes
-from opfuse.verification.samples import Run
+from opfuse.verification.samples import Run, Sample
 from opfuse.verification.sensitivity import slack_of
+
+# A site's error counts as rounding up to so many last bits of its largest element.
+_LAST_BITS = 4
 
 
 @dataclass
 class SiteResults:
-    # The worst error of each site that agrees.
+    # The worst error of each site that agrees, and the part of it that rounding accounts for.
     errors: dict[ir.Value, float] = field(default_factory=dict)
+    rounding: dict[ir.Value, float] = field(default_factory=dict)
     # The others, each with the reason why it could not be compared.
     unchecked: list[str] = field(default_factory=list)
 
 
-def _runner(model: io.Serialized, backend: str = "native") -> Run:
+def _runner(model: io.Serialized, seconds: float | None, backend: str = "native") -> Run:
     """It takes from a feed what this version of the site reads."""
     names = [each.name for each in model.skeleton.graph.input]
     runner = Runner.of(model, backend, threads=1)
-    return lambda feed: runner({name: feed[name] for name in names if name in feed})
+    return lambda feed: runner.run({name: feed[name] for name in names if name in feed}, seconds)
 
 
-def _yardstick(model: io.Serialized) -> Run:
+def _yardstick(model: io.Serialized, seconds: float | None) -> Run:
     """ONNX's evaluator stands in where ONNX Runtime has no kernel, as for bfloat16 arithmetic."""
-    with contextlib.suppress(RunError):
-        return _runner(model)
+    try:
+        return _runner(model, seconds)
+    except RunError:
+        if any(node.op_type == "Loop" for node in protos.nodes(model.skeleton)):
+            raise  # the evaluator cannot be stopped
 
     def by_reference(feed: Feed) -> dict[str, Any]:
         try:
@@ -68,22 +76,42 @@ def _real_values(pair: Pair, cuts: Iterable[Cut], feeds: Sequence[Feed]) -> list
         return []
 
 
-def _check(pair: Pair, cut: Cut, real: Sequence[Feed]) -> float:
-    """The worst error. Raises CheckFailedError for a mismatch, and OpfuseError if nothing could be compared."""
-    before = _yardstick(cut.before(pair.original))
+def _cases(before: Run, cut: Cut, real: Sequence[Feed]) -> list[Sample]:
     names = [f"{value.name}" for value in cut.inputs]
     feeds = [{name: values[name] for name in names} for values in real if values.keys() >= set(names)]
     cases = samples.accepted(before, feeds)
     inputs = Inputs(cut.inputs, cut.old[0], cut.new[1])
-    with contextlib.suppress(RunError) if cases else contextlib.nullcontext():
-        cases += samples.generated(before, inputs)
-        cases += samples.accepted(before, inputs.variations(cases[-1].feed))
+    try:
+        made_up = samples.generated(before, inputs)
+    except RunError:
+        if cases:
+            return cases
+        raise
+    return [*cases, *made_up, *samples.accepted(before, inputs.variations(made_up[-1].feed))]
 
+
+def _largest(result: Any) -> float:
+    if not isinstance(result, np.ndarray) or Facts.of_array(result).dtype not in TOLERANCES:
+        return 0.0
+    sizes = np.abs(result.astype(np.float64))
+    return float(np.max(sizes, initial=0, where=np.isfinite(sizes)))
+
+
+def _check(pair: Pair, cut: Cut, real: Sequence[Feed]) -> tuple[float, float]:
+    """The worst error, and the part of it that is rounding.
+
+    Raises CheckFailedError for a mismatch, and OpfuseError if nothing could be compared.
+    """
+    before = _yardstick(cut.before(pair.original), pair.patience)
+    cases = _cases(before, cut, real)
     dtype = narrowest(each for node in cut.old[0] for each in working_dtypes(node))
-    tolerance = pair.tolerance.passing_through(dtype)
-    site, errors = site_name(pair.diff, cut.site), []
+    step = rounding_step(dtype) if dtype else 0.0
+    # The user's tolerance is meant for the outputs. Other sites may meet either that or the usual one.
+    is_strict = pair.tolerance.is_given and cut.twin in pair.original.graph.outputs
+    site = site_name(pair.diff, cut.site)
+    errors, rounding = [], 0.0
     for backend in pair.backends:
-        after = _runner(cut.after(pair.fused), backend)
+        after = _runner(cut.after(pair.fused), pair.patience and 2 * pair.patience, backend)
         for case in cases:
             [expected] = case.expected.values()
             try:
@@ -92,18 +120,42 @@ def _check(pair: Pair, cut: Cut, real: Sequence[Feed]) -> float:
                 raise CheckFailedError(
                     f"the site {site} no longer runs{on_backend(backend)}. {error}"
                 ) from error
-            difference = compare(expected, actual, tolerance)
-            if difference.fault and dtype is not None and not tolerance.is_given:
-                difference = compare(expected, actual, tolerance, slack_of(before, case, dtype))
+            difference = compare(expected, actual, pair.tolerance.passing_through(dtype))
+            if difference.fault and dtype is not None and not is_strict:
+                difference = compare(
+                    expected, actual, Tolerance(through=dtype), slack_of(before, case, dtype)
+                )
             if difference.fault:
                 raise CheckFailedError(
                     f"the result of the site {site} {difference.fault}{on_backend(backend)}"
                 )
             if difference.informative:
                 errors.append(difference.worst)
+                rounding = max(rounding, min(difference.worst, _LAST_BITS * step * _largest(expected)))
     if not errors:
         raise OpfuseError("it gives no finite number on generated inputs")
-    return max(errors)
+    return max(errors), rounding
+
+
+def _agrees_with_neighbours(pair: Pair, cut: Cut, real: Sequence[Feed]) -> bool:
+    """Whether a site that differs alone is a part of larger ones that agree."""
+    joined = pair.joined_diff
+    wholes, pending = set(), [cut.site]
+    for value in pending:
+        if value in joined.twins:
+            wholes.add(value)
+        else:
+            later = (each for node in value.consumers() for each in node.outputs if graphs.is_used(each))
+            pending.extend(each for each in later if each not in pending)
+    if not wholes or not wholes.issubset(joined.sites):
+        return False
+    shared = set(joined.twins.values())
+    try:
+        for whole in wholes:
+            _check(pair, Cut(joined, whole, shared), real)
+    except OpfuseError:
+        return False
+    return True
 
 
 def check_sites(pair: Pair, sites: Sequence[ir.Value], feeds: Sequence[Feed] = ()) -> SiteResults:
@@ -118,9 +170,11 @@ def check_sites(pair: Pair, sites: Sequence[ir.Value], feeds: Sequence[Feed] = (
     for number, cut in enumerate(cuts, 1):
         progress.step(f"Checking site {number} of {len(cuts)}")
         try:
-            results.errors[cut.site] = _check(pair, cut, real)
+            results.errors[cut.site], results.rounding[cut.site] = _check(pair, cut, real)
         except CheckFailedError:
-            raise
+            if not _agrees_with_neighbours(pair, cut, real):
+                raise
+            results.errors[cut.site] = 0.0
         except OpfuseError as error:
             results.unchecked.append(f"{site_name(pair.diff, cut.site)}: {error}")
     return results

@@ -62,15 +62,13 @@ def _verdict_on_sites(pair: Pair, results: SiteResults, whole: str) -> Verdict:
     return Verdict("passed", f"each site alone agrees ({amount}). {whole}", errors, "sites")
 
 
-def _by_sites(pair: Pair, why: str) -> Verdict:
-    return _verdict_on_sites(
-        pair, check_sites(pair, pair.diff.sites), f"The whole model was not compared: {why}"
-    )
+def _by_sites(pair: Pair, why: str, given: Feed | None) -> Verdict:
+    results = check_sites(pair, pair.diff.sites, [] if given is None else [given])
+    return _verdict_on_sites(pair, results, f"The whole model was not compared: {why}")
 
 
 def _by_outputs(pair: Pair, comparison: Comparison) -> Verdict:
     """Outputs can hide a fault, behind a branch, a Floor or a narrower type. So sites are checked alone too."""
-    pair.diff = pair.diff.joined()
     inner = [site for site in pair.diff.sites if site.graph is not pair.fused.graph]
     outer = [site for site in pair.diff.sites if site.graph is pair.fused.graph]
     results = check_sites(pair, inner + outer[:: 1 + len(outer) // _MOST_SITES_BESIDE_OUTPUTS])
@@ -100,8 +98,8 @@ def unexplained(pair: Pair, comparison: Comparison, errors: Mapping[ir.Value, fl
         if mismatch.sample is not sample:
             sample, results = mismatch.sample, nudged.results(mismatch.sample.feed, comparison.patience)
         expected = mismatch.sample.expected[mismatch.output]
-        moved = max((compare(expected, each[mismatch.output]).worst for each in results), default=0.0)
-        if mismatch.worst > 2 * moved:
+        moved = [compare(expected, each[mismatch.output]) for each in results]
+        if not mismatch.difference.is_within(moved, factor=2):
             return mismatch
     return None
 
@@ -116,7 +114,7 @@ def _after_mismatch(pair: Pair, comparison: Comparison) -> Verdict:
         )
     except CheckFailedError as error:
         raise CheckFailedError(f"{first.message}; {error}") from None
-    if mismatch := unexplained(pair, comparison, results.errors):
+    if mismatch := unexplained(pair, comparison, results.rounding):
         raise CheckFailedError(f"{mismatch.message}; {_advice(pair, results)}")
     return _verdict_on_sites(
         pair,
@@ -140,14 +138,17 @@ def _verify(pair: Pair, inputs: Feed | None, most_weights: float) -> Verdict:
     given = None if inputs is None else interface.conform(pair.fused, inputs)
     try:
         _require_room(pair.fused, most_weights)
+    except OpfuseError as error:
+        return _by_sites(pair, f"{error}{'' if given is None else '; the given inputs were not used'}", None)
+    try:
         comparison = compare_models(pair, given)
     except BadInputsError:
         raise
     except OpfuseError as error:
-        return _by_sites(pair, str(error))
+        return _by_sites(pair, str(error), given)
     if comparison.mismatches:
         return _after_mismatch(pair, comparison)
-    return _by_sites(pair, comparison.gap) if comparison.gap else _by_outputs(pair, comparison)
+    return _by_sites(pair, comparison.gap, given) if comparison.gap else _by_outputs(pair, comparison)
 
 
 def _backends(model: ir.Model, with_functions: bool = False) -> list[str]:

@@ -5,18 +5,18 @@ import itertools
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
 
 from opfuse.core import graphs, interface, io, progress
 from opfuse.errors import BadInputsError, OpfuseError, counted
 from opfuse.runtime.runner import RunError, Runner
 from opfuse.verification import samples
-from opfuse.verification.comparison import compare
+from opfuse.verification.comparison import Difference, compare
 from opfuse.verification.inputs import Feed, Inputs, with_other_weights
-from opfuse.verification.pair import Pair, on_backend
+from opfuse.verification.pair import LOOP_SECONDS, Pair, on_backend
 from opfuse.verification.samples import Run, Sample
-
-# A Loop may never end on inputs that it was not meant for.
-LOOP_SECONDS = 10.0
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Mismatch:
     sample: Sample
     # Empty if the fused model did not run at all.
     output: str = ""
-    worst: float = float("inf")
+    difference: Difference = field(default_factory=Difference)
 
 
 @dataclass
@@ -58,12 +58,15 @@ def _samples(pair: Pair, original: Runner, given: Feed | None) -> list[Sample]:
         return [first, *vary(with_other_weights(pair.original, given))]
     required = interface.required_inputs(pair.original)
     inputs = Inputs(required, graphs.all_nodes(pair.original.graph), pair.fused.graph.inputs)
-    usual = samples.generated(
-        functools.partial(original.run, seconds=LOOP_SECONDS if pair.has_loop else None), inputs
-    )
+    usual = samples.generated(functools.partial(original.run, seconds=pair.patience), inputs)
     feed = usual[-1].feed
     others = itertools.chain(inputs.variations(feed), with_other_weights(pair.original, feed))
     return usual + vary(others)
+
+
+def _is_empty(output: Any) -> bool:
+    """Such an output has nothing to compare but its shape."""
+    return output is None or (output.size if isinstance(output, np.ndarray) else len(output)) == 0
 
 
 def compare_models(pair: Pair, given: Feed | None, stand_in: Run | None = None) -> Comparison:
@@ -72,7 +75,7 @@ def compare_models(pair: Pair, given: Feed | None, stand_in: Run | None = None) 
     original = Runner(pair.source)
     started = time.monotonic()
     cases = _samples(pair, original, given)
-    patience = LOOP_SECONDS + 10 * (time.monotonic() - started) if pair.has_loop else None
+    patience = pair.patience and pair.patience + 10 * (time.monotonic() - started)
     again = original.run(cases[0].feed, patience)
     del original  # one model in memory at a time
     steady = [name for name, value in cases[0].expected.items() if not compare(value, again[name]).fault]
@@ -95,8 +98,8 @@ def compare_models(pair: Pair, given: Feed | None, stand_in: Run | None = None) 
                     difference = compare(case.expected[name], actual[name], pair.tolerances[name])
                     if difference.fault:
                         message = f"the fused model's output '{name}' {difference.fault}{on_backend(backend)}"
-                        found.mismatches.append(Mismatch(message, case, name, difference.worst))
-                    elif difference.informative:
+                        found.mismatches.append(Mismatch(message, case, name, difference))
+                    elif difference.informative or _is_empty(actual[name]):
                         found.errors[name] = max(found.errors.get(name, 0.0), difference.worst)
             del run
         except RunError as error:

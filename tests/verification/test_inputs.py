@@ -10,7 +10,7 @@ import pytest
 import opfuse
 from opfuse.models import tiny_lm
 from opfuse.runtime.runner import Runner
-from opfuse.verification import whole_model
+from opfuse.verification import pair
 from support import affine_model, model, normal
 
 
@@ -68,7 +68,7 @@ def endless():
 
 
 def test_a_loop_that_does_not_end_is_given_up(monkeypatch):
-    monkeypatch.setattr(whole_model, "LOOP_SECONDS", 0.1)
+    monkeypatch.setattr(pair, "LOOP_SECONDS", 0.1)
     verdict = opfuse.optimize(endless()).report.verification
     assert (verdict.status, verdict.scope, "still running" in verdict.detail) == ("passed", "sites", True)
 
@@ -140,3 +140,12 @@ def test_every_mutant_that_changes_a_result_is_caught(original, feed):
     outcomes = list(mutations.score(original, feed, 8))
     assert [each for each in outcomes if each[0].isupper()] == []
     assert any(outcome == "caught" for outcome, _ in outcomes)
+
+
+def test_a_loop_that_lost_its_end_fails(monkeypatch):
+    monkeypatch.setattr(pair, "LOOP_SECONDS", 0.1)
+    original = endless()
+    original.graph.node[0].input[0] = "turns"
+    original.graph.initializer.add(name="turns", data_type=7, int64_data=[3])
+    with pytest.raises(opfuse.CheckFailedError, match="site Loop 'r' no longer runs"):
+        opfuse.verify(original, endless())

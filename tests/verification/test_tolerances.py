@@ -160,3 +160,31 @@ def test_masks_do_not_set_the_scale():
 def test_a_senseless_tolerance_is_refused(rtol):
     with pytest.raises(opfuse.OpfuseError, match="rtol must be"):
         Tolerance(rtol)
+
+
+def test_a_fault_is_not_taken_for_rounding_that_the_model_magnifies():
+    graph = "(float[N, 8] x) => (float[N, 8] y) { a = Add(x, up) y = Sub(a, down) }"
+    weights = {"down": np.float32(1e4)}
+    with pytest.raises(opfuse.CheckFailedError):
+        opfuse.verify(*(model(graph, up=np.float32(up), **weights) for up in (1e4, 1e4 + 0.5)))
+
+
+def test_one_flipped_integer_does_not_excuse_all():
+    want = np.arange(16)
+    one, every = compare(want, want + (want == 0)), compare(want, want + 1)
+    assert one.is_within([one], factor=2)
+    assert not every.is_within([one], factor=2)
+
+
+def test_given_inputs_reach_the_sites_of_a_random_model():
+    graph = "(float[N] x) => (float[N] y) {{ {} r = RandomNormalLike(x) y = Add(a, r) }}"
+    clipped = model(graph.format("a = Clip(x, low, top)"), low=np.float32(0), top=np.float32(1000))
+    with pytest.raises(opfuse.CheckFailedError, match="site Relu 'a'"):
+        opfuse.verify(model(graph.format("a = Relu(x)")), clipped, {"x": np.float32([1, 2000])})
+
+
+def test_an_outputs_atol_is_not_held_against_a_larger_site():
+    text = NORMALISED.format("y = Mul(a, k)").replace("a = Div(c, std)", "d = Div(c, std) a = Relu(d)")
+    original = model(text, mean=MOMENTS["mean"] * 1e-5, std=MOMENTS["std"] * 1e-5, k=np.float32(1e-5))
+    result = opfuse.optimize(original, rtol=0, atol=1e-3)
+    assert (len(result.report.fused), result.report.verification.status) == (1, "passed")

@@ -158,7 +158,8 @@ def _locate_external_data(proto: onnx.ModelProto, folder: Path, ranges: list[Fil
         own = FileRange(file := files[location], offset, length)
         # ONNX defines the checksum over the whole file, but some writers take the tensor's own bytes.
         checksum = entries.get("checksum", "").lower()
-        if checksum and checksum != sha1(FileRange(file, 0, file.status.st_size)) and checksum != sha1(own):
+        is_sha1 = len(checksum) == 40
+        if is_sha1 and checksum != sha1(FileRange(file, 0, file.status.st_size)) and checksum != sha1(own):
             raise OpfuseError(f"{what} does not match its checksum; copy it again")
         return own
 
