@@ -12,7 +12,7 @@ import onnx_ir as ir
 import torch
 from torch.nn.functional import cross_entropy
 
-from opfuse.core.facts import BFLOAT16, FLOAT16, FLOAT32, Array, dtype_name
+from opfuse.core.graph.facts import BFLOAT16, FLOAT16, FLOAT32, Array, dtype_name
 from opfuse.models import sites
 
 random = np.random.default_rng(0)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from opfuse.core.facts import Array
+from opfuse.core.graph.facts import Array
 
 Job = Callable[[], object]
 

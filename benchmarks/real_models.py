@@ -15,7 +15,7 @@ from harness import measure_processes, memory, print_heading, print_row, race
 from huggingface_hub import hf_hub_download
 
 import opfuse
-from opfuse.core.facts import Array
+from opfuse.core.graph.facts import Array
 from opfuse.models import causal_lm
 from opfuse.runtime.runner import quiet_options
 

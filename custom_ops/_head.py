@@ -2,11 +2,11 @@
 
 import onnx_ir as ir
 
-from opfuse.core import dims
-from opfuse.core.builder import Builder
-from opfuse.core.dims import Dim
-from opfuse.core.facts import BFLOAT16, FLOAT16, FLOAT32, Facts, dtype_of
-from opfuse.core.operator import Family, require
+from opfuse.core.building.builder import Builder
+from opfuse.core.graph import dims
+from opfuse.core.graph.dims import Dim
+from opfuse.core.graph.facts import BFLOAT16, FLOAT16, FLOAT32, Facts, dtype_of
+from opfuse.core.operators.operator import Family, require
 
 HEAD_CHIPS = {family: {"T": (FLOAT16, BFLOAT16)} for family in (Family.A2, Family.A3)}
 # How many logits the NumPy implementations hold.

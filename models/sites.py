@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from opfuse.core.facts import FLOAT32
+from opfuse.core.graph.facts import FLOAT32
 from opfuse.models.text import from_text
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx
 
-from opfuse.core.facts import Array
+from opfuse.core.graph.facts import Array
 from opfuse.models.text import from_text
 
 VOCABULARY = 16000

@@ -1,8 +1,10 @@
 """Fuse ONNX graphs into Ascend's operators, and run them in ONNX Runtime."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
+from opfuse import moved
 from opfuse.errors import CheckFailedError, OpfuseError
 
 if TYPE_CHECKING:
@@ -41,6 +43,8 @@ __all__ = [
     "verify",
     "verify_shards",
 ]
+
+sys.meta_path.append(moved.Finder())
 
 # Importing onnx takes a second, which `opfuse --help` should not pay.
 _HOMES = {

@@ -23,12 +23,12 @@ from opfuse.ascend import (
     singleop,
     whole_model,
 )
-from opfuse.ascend.chips import Chip, require_chip
 from opfuse.ascend.tensors import NodeSpec, Size, node_specs
 from opfuse.core import io
 from opfuse.core.io import folders
-from opfuse.core.report import Report
 from opfuse.errors import CheckFailedError, OpfuseError
+from opfuse.hardware.chips import Chip, require_chip
+from opfuse.report.report import Report
 from opfuse.sharding.manifest import Manifest, as_folder
 from opfuse.sharding.reading import load_ranks
 

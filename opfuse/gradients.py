@@ -7,12 +7,13 @@ import onnx_ir as ir
 
 from opfuse import plugins
 from opfuse.autodiff import add_gradients
-from opfuse.core import bodies, io, progress
+from opfuse.core import io, progress
 from opfuse.core.inference import infer
-from opfuse.core.operator import fused_nodes
-from opfuse.core.report import Report, Verdict
+from opfuse.core.operators.operator import fused_nodes
+from opfuse.core.rules import bodies
 from opfuse.optimizer import Result, count_operators
-from opfuse.runtime import policy
+from opfuse.report.report import Report, Verdict
+from opfuse.runtime import marking
 from opfuse.sharding.manifest import Manifest, as_folder
 from opfuse.sharding.reading import load_whole
 from opfuse.sharding.writing import write_shards
@@ -49,7 +50,7 @@ def grad(
     if trainable:
         infer(model)
     bodies.attach_functions(model)
-    policy.mark_if_ready(model)
+    marking.mark_if_ready(model)
     verdict = Verdict("skipped", "a gradient has no original to be compared with")
     report = Report("gradient", [], [], before, count_operators(model), verdict, notes)
     folder = as_folder(path_or_model_proto)

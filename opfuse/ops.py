@@ -6,7 +6,7 @@ bfloat16 arrays use `ml_dtypes.bfloat16`.
 import numpy as np
 import numpy.typing as npt
 
-from opfuse.core.facts import Array
+from opfuse.core.graph.facts import Array
 from opfuse.custom_ops.cross_entropy_loss import CROSS_ENTROPY_LOSS
 from opfuse.custom_ops.linear_cross_entropy_loss_grad import LINEAR_CROSS_ENTROPY_LOSS_GRAD
 from opfuse.custom_ops.linear_online_max_sum import LINEAR_ONLINE_MAX_SUM

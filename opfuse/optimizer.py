@@ -12,14 +12,18 @@ import onnx_ir as ir
 
 from opfuse import passes as all_passes
 from opfuse import plugins
-from opfuse.core import bodies, graphs, interface, io, progress, provenance
-from opfuse.core.driver import Driver
-from opfuse.core.inference import infer
+from opfuse.core import io, progress
+from opfuse.core.building import provenance
+from opfuse.core.graph import graphs
+from opfuse.core.inference import infer, interface
 from opfuse.core.io import stash
-from opfuse.core.operator import DOMAIN, fused_nodes
-from opfuse.core.report import Miss, Report, Verdict
-from opfuse.runtime import policy
-from opfuse.targets import find_target
+from opfuse.core.operators.operator import DOMAIN, fused_nodes
+from opfuse.core.rules import bodies
+from opfuse.core.rules.driver import Driver
+from opfuse.hardware.targets import find_target
+from opfuse.report import recording
+from opfuse.report.report import Fusion, Miss, Report, Verdict
+from opfuse.runtime import marking
 
 OLDEST_OPSET = 7
 
@@ -89,7 +93,8 @@ def rewrite(
     progress.step("Inferring shapes")
     stale = infer(model)
     fused_nodes(model.graph)  # refuses illegal ones
-    driver = Driver(model, chosen.objection)
+    fusions: list[Fusion] = []
+    driver = Driver(model, chosen.objection, lambda *edit: fusions.append(recording.record(*edit)))
     misses: list[Miss] = []
     if reason := _reason_to_leave(model):
         notes = [reason]
@@ -100,13 +105,13 @@ def rewrite(
         driver.run(rules)
         if driver.origins:
             provenance.write(model, [*provenance.read(model), *driver.origins])
-        misses = driver.misses + chosen.lower(model)
+        misses = [recording.miss(*each) for each in driver.declined] + chosen.lower(model)
     if chosen.chip and chosen.chip.advice:
         notes.append(f"{chosen.name} ({chosen.chip.family}) has no fused operator: {chosen.chip.advice}.")
     bodies.attach_functions(model)
-    policy.mark_if_ready(model)
+    marking.mark_if_ready(model)
     verdict = Verdict("skipped", "verification was turned off")
-    return Report(chosen.name, driver.fusions, misses, before, count_operators(model), verdict, notes)
+    return Report(chosen.name, fusions, misses, before, count_operators(model), verdict, notes)
 
 
 def optimize(
@@ -158,6 +163,6 @@ def expand(path_or_model_proto: io.ModelSource) -> Result:
     infer(model)
     bodies.expand(model)
     bodies.attach_functions(model)
-    policy.mark_if_ready(model)
+    marking.mark_if_ready(model)
     verdict = Verdict("skipped", "expanding does not verify")
     return Result(model, Report("standard", [], [], before, count_operators(model), verdict))

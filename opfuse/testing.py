@@ -9,14 +9,15 @@ import onnx_ir as ir
 
 from opfuse import plugins
 from opfuse.autodiff import add_gradients
-from opfuse.core import bodies, io
-from opfuse.core.builder import Builder
-from opfuse.core.editing import Editor
-from opfuse.core.examples import example
-from opfuse.core.facts import FLOAT32, Array, Facts, dtype_name, set_facts
+from opfuse.core import io
+from opfuse.core.building.builder import Builder
+from opfuse.core.graph.facts import FLOAT32, Array, Facts, dtype_name, set_facts
+from opfuse.core.graph.names import Names
 from opfuse.core.inference.declarations import declare
-from opfuse.core.names import Names
-from opfuse.core.operator import DOMAIN, DOMAIN_VERSION, OPERATORS, IllegalOperandsError, Operator
+from opfuse.core.operators.examples import example
+from opfuse.core.operators.operator import DOMAIN, DOMAIN_VERSION, OPERATORS, IllegalOperandsError, Operator
+from opfuse.core.rules import bodies
+from opfuse.core.rules.editing import Editor
 from opfuse.errors import CheckFailedError, OpfuseError, did_you_mean
 from opfuse.runtime import library
 from opfuse.runtime.runner import Runner

@@ -7,15 +7,16 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from opfuse.core import graphs, views, weights
-from opfuse.core.builder import Builder
-from opfuse.core.facts import FLOAT32, dtype_of, facts_of, known_shape, shape_of
+from opfuse.core.building import weights
+from opfuse.core.building.builder import Builder
+from opfuse.core.building.sizes import Ruler
+from opfuse.core.graph import graphs
+from opfuse.core.graph.facts import FLOAT32, dtype_of, facts_of, known_shape, shape_of
 from opfuse.core.inference import stored_tensor
 from opfuse.core.inference.call import Call
-from opfuse.core.operator import DOMAIN, FusedNode
-from opfuse.core.patterns import Match, Op, Var
+from opfuse.core.operators.operator import DOMAIN, FusedNode
+from opfuse.core.patterns import Match, Op, Var, views
 from opfuse.core.rules import WITHOUT_THAT_READER, Declined, Replacement, other_reader, rule, surviving_reader
-from opfuse.core.sizes import Ruler
 from opfuse.custom_ops.linear_online_max_sum import LINEAR_ONLINE_MAX_SUM, checked_labels
 from opfuse.custom_ops.online_max_sum import ONLINE_MAX_SUM, WHOLE_VOCABULARY
 from opfuse.passes.support.rows import Rows

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from opfuse.core import graphs, views
-from opfuse.core.builder import Builder
-from opfuse.core.facts import FLOAT32, dtype_of, known_shape
-from opfuse.core.patterns import Match, Var, op
+from opfuse.core.building.builder import Builder
+from opfuse.core.building.sizes import Ruler
+from opfuse.core.graph import graphs
+from opfuse.core.graph.facts import FLOAT32, dtype_of, known_shape
+from opfuse.core.patterns import Match, Var, op, views
 from opfuse.core.rules import (
     WITHOUT_THAT_READER,
     Declined,
@@ -16,7 +17,6 @@ from opfuse.core.rules import (
     rule,
     surviving_reader,
 )
-from opfuse.core.sizes import Ruler
 from opfuse.custom_ops.cross_entropy_loss import CROSS_ENTROPY_LOSS
 from opfuse.custom_ops.online_max_sum import ONLINE_MAX_SUM
 from opfuse.passes.support import formulas

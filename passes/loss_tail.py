@@ -9,10 +9,10 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from opfuse.core import dims, graphs, views
-from opfuse.core.builder import Builder
-from opfuse.core.facts import FLOAT32, dtype_of, known_shape, shape_of
-from opfuse.core.patterns import Match, Var, op, through
+from opfuse.core.building.builder import Builder
+from opfuse.core.graph import dims, graphs
+from opfuse.core.graph.facts import FLOAT32, dtype_of, known_shape, shape_of
+from opfuse.core.patterns import Match, Var, op, through, views
 from opfuse.core.rules import Declined, Replacement, decline_unless_float, rule
 from opfuse.custom_ops.cross_entropy_loss import CROSS_ENTROPY_LOSS
 from opfuse.passes.support.rows import Rows, as_vector

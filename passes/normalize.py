@@ -12,12 +12,12 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from opfuse.core import dims, graphs, views
-from opfuse.core.builder import Builder
-from opfuse.core.facts import Array, dtype_of, facts_of, known_shape, shape_of
+from opfuse.core.building.builder import Builder
+from opfuse.core.graph import dims, graphs
+from opfuse.core.graph.facts import Array, dtype_of, facts_of, known_shape, shape_of
 from opfuse.core.inference import constant_of, stored_tensor
 from opfuse.core.inference.shapes import COMPARISONS, RESHAPES
-from opfuse.core.patterns import Match, op
+from opfuse.core.patterns import Match, op, views
 from opfuse.core.rules import Declined, Replacement, decline_unless_float, other_reader, rule
 from opfuse.passes.support.windows import build_scale, is_scalar, window_of
 

@@ -2,8 +2,9 @@
 
 import onnx_ir as ir
 
-from opfuse.core.builder import Builder
-from opfuse.core.facts import known_shape, shape_of
+from opfuse.core.building.builder import Builder
+from opfuse.core.building.sizes import Ruler
+from opfuse.core.graph.facts import known_shape, shape_of
 from opfuse.core.patterns import Match, Var, op
 from opfuse.core.rules import (
     WITHOUT_THAT_READER,
@@ -13,7 +14,6 @@ from opfuse.core.rules import (
     other_reader,
     rule,
 )
-from opfuse.core.sizes import Ruler
 from opfuse.passes.support.windows import PRODUCT, build_scale, fit_to_window, scale_window, window_of
 
 bias = Var("bias")

@@ -1,6 +1,6 @@
 """x * scale alone. It saves no pass over x on a CPU, so it is off by default."""
 
-from opfuse.core.builder import Builder
+from opfuse.core.building.builder import Builder
 from opfuse.core.patterns import Match
 from opfuse.core.rules import Declined, Replacement, rule
 from opfuse.passes.support.windows import PRODUCT, build_scale, fit_to_window, scale_window

@@ -2,13 +2,13 @@
 
 import onnx_ir as ir
 
-from opfuse.core import graphs
-from opfuse.core.builder import Builder
-from opfuse.core.facts import dtype_of, known_shape, shape_of
-from opfuse.core.operator import DOMAIN
+from opfuse.core.building.builder import Builder
+from opfuse.core.building.sizes import Ruler
+from opfuse.core.graph import graphs
+from opfuse.core.graph.facts import dtype_of, known_shape, shape_of
+from opfuse.core.operators.operator import DOMAIN
 from opfuse.core.patterns import Match, op
 from opfuse.core.rules import Declined, Replacement, rule
-from opfuse.core.sizes import Ruler
 from opfuse.custom_ops.online_max_sum import ONLINE_MAX_SUM
 from opfuse.passes.support.rows import Rows
 

@@ -1,7 +1,7 @@
 """The SoftmaxCrossEntropyLoss node, which is what PyTorch exports for `F.cross_entropy`."""
 
-from opfuse.core import graphs
-from opfuse.core.builder import Builder
+from opfuse.core.building.builder import Builder
+from opfuse.core.graph import graphs
 from opfuse.core.patterns import Match, Var, op
 from opfuse.core.rules import Declined, Replacement, rule
 from opfuse.passes.support.labelled_loss import decline_unless_labelled, labelled_loss, row_losses

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from opfuse.cli import main
-from opfuse.core.operator import OPERATORS
+from opfuse.core.operators.operator import OPERATORS
 from opfuse.passes import RULES
 from opfuse.plugins import loading
 from opfuse.runtime import library

@@ -7,8 +7,8 @@ import onnx
 import onnx_ir as ir
 import onnxruntime
 
-from opfuse.core import dims
-from opfuse.core.facts import facts_of
+from opfuse.core.graph import dims
+from opfuse.core.graph.facts import facts_of
 from opfuse.core.inference import infer
 
 

@@ -9,9 +9,9 @@ import onnx
 import pytest
 
 import opfuse
-from opfuse.core.examples import example
-from opfuse.core.facts import BOOL, FLOAT16, FLOAT32, INT64
-from opfuse.core.operator import OPERATORS
+from opfuse.core.graph.facts import BOOL, FLOAT16, FLOAT32, INT64
+from opfuse.core.operators.examples import example
+from opfuse.core.operators.operator import OPERATORS
 from opfuse.plugins import Attribute, Operand, Operator, Var, op, register, rule
 from opfuse.testing import check_op
 from support import BACKENDS, assert_close, declined, model, normal, operators, python, run_stock

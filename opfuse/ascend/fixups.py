@@ -8,15 +8,16 @@ import onnx
 import onnx_ir as ir
 from onnx import helper, numpy_helper
 
-from opfuse.core import graphs, interface
-from opfuse.core.builder import Builder
-from opfuse.core.driver import Driver
-from opfuse.core.facts import FLOAT32, dtype_of
+from opfuse.core.building.builder import Builder
+from opfuse.core.graph import graphs
+from opfuse.core.graph.facts import FLOAT32, dtype_of
+from opfuse.core.graph.names import Names
+from opfuse.core.inference import interface
 from opfuse.core.io import protos
 from opfuse.core.io.saving import MAX_INLINE_BYTES
-from opfuse.core.names import Names
 from opfuse.core.patterns import Match, Op
 from opfuse.core.rules import Declined, Replacement, Rule
+from opfuse.core.rules.driver import Driver
 from opfuse.custom_ops.linear_online_max_sum import WIDENED_HEAD
 from opfuse.errors import OpfuseError
 

@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 
 from opfuse.ascend import fixups
-from opfuse.ascend.chips import Chip
 from opfuse.ascend.tensors import DYNAMIC, Size
-from opfuse.core import dims, interface
+from opfuse.core.graph import dims
+from opfuse.core.inference import interface
 from opfuse.core.inference.declarations import declared
-from opfuse.core.operator import Family
+from opfuse.core.operators.operator import Family
+from opfuse.hardware.chips import Chip
 
 
 @dataclass(frozen=True)

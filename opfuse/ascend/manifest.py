@@ -12,14 +12,14 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from opfuse.ascend import tiling
-from opfuse.ascend.chips import Chip
 from opfuse.ascend.singleop import type_name
 from opfuse.ascend.tensors import NodeSpec
-from opfuse.core import graphs
+from opfuse.core.graph import graphs
 from opfuse.core.io import folders, protos
-from opfuse.core.operator import Operator
-from opfuse.core.report import Miss
+from opfuse.core.operators.operator import Operator
 from opfuse.errors import OpfuseError
+from opfuse.hardware.chips import Chip
+from opfuse.report.report import Miss
 
 FORMAT_VERSION = 1
 PRODUCER = "opfuse atc"

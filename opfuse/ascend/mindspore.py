@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from opfuse.ascend.chips import Chip
-from opfuse.core.facts import dtype_name
-from opfuse.core.operator import Operator
+from opfuse.core.graph.facts import dtype_name
+from opfuse.core.operators.operator import Operator
+from opfuse.hardware.chips import Chip
 
 _ATTRIBUTE_TYPES = {"string": "str", "list_int": "listInt", "list_float": "listFloat"}
 

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from opfuse.ascend.chips import Chip
 from opfuse.ascend.singleop import type_name
-from opfuse.core.operator import Operand, Operator
+from opfuse.core.operators.operator import Operand, Operator
+from opfuse.hardware.chips import Chip
 
 
 def _warning(operator: Operator) -> dict[str, str]:

@@ -13,9 +13,9 @@ from opfuse.ascend import standalone
 from opfuse.ascend.manifest import caveat
 from opfuse.ascend.singleop import ABSENT_INPUT, attribute_entries
 from opfuse.ascend.tensors import DYNAMIC, NodeSpec
-from opfuse.core.examples import example
-from opfuse.core.facts import BFLOAT16, FLOAT16, FLOAT32, Array, dtype_name
-from opfuse.core.operator import Operand, Operator
+from opfuse.core.graph.facts import BFLOAT16, FLOAT16, FLOAT32, Array, dtype_name
+from opfuse.core.operators.examples import example
+from opfuse.core.operators.operator import Operand, Operator
 from opfuse.custom_ops.cross_entropy_loss import CROSS_ENTROPY_LOSS
 
 # Huawei's precision standard: the relative tolerance of each dtype, which 99% of the elements must meet.
@@ -67,7 +67,7 @@ def expect_file(operator: Operator) -> str:
 from pathlib import Path
 
 from opfuse import plugins
-from opfuse.core.operator import OPERATORS
+from opfuse.core.operators.operator import OPERATORS
 
 plugins.load_installed()
 for name in {list(plugin_files(operator))} * ({operator.name!r} not in OPERATORS):

@@ -1,6 +1,6 @@
 """The C++ source of the plugin that maps an ONNX node to an Ascend operator in `atc --framework=5`."""
 
-from opfuse.core.operator import Attribute, Operator
+from opfuse.core.operators.operator import Attribute, Operator
 
 # Each attribute type's C++ type, and how to read it from ATC's JSON.
 _TYPES = {

@@ -3,8 +3,8 @@
 import shlex
 from collections.abc import Sequence
 
-from opfuse.ascend.chips import Chip
 from opfuse.ascend.input_shapes import InputShapes
+from opfuse.hardware.chips import Chip
 
 NO_ATC = "atc is not on PATH: install the CANN toolkit and the ops package for the chip, then source CANN's set_env.sh"
 OM_FOLDER = "op_models"

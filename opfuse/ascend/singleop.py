@@ -6,8 +6,8 @@ from typing import Any
 import onnx_ir as ir
 
 from opfuse.ascend.tensors import NodeSpec, TensorSpec
-from opfuse.core.facts import FLOAT32
-from opfuse.core.operator import FusedNode, Operand, Operator
+from opfuse.core.graph.facts import FLOAT32
+from opfuse.core.operators.operator import FusedNode, Operand, Operator
 
 Entry = dict[str, Any]
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from opfuse.core import graphs, interface
-from opfuse.core.dims import Dim
-from opfuse.core.facts import Facts, facts_of
-from opfuse.core.inference import infer
-from opfuse.core.operator import FusedNode, Operand, fused_nodes
+from opfuse.core.graph import graphs
+from opfuse.core.graph.dims import Dim
+from opfuse.core.graph.facts import Facts, facts_of
+from opfuse.core.inference import infer, interface
+from opfuse.core.operators.operator import FusedNode, Operand, fused_nodes
 from opfuse.errors import OpfuseError
 
 DYNAMIC = -1

@@ -6,10 +6,11 @@ import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
 from opfuse.ascend import fixups
-from opfuse.core import bodies, io
+from opfuse.core import io
 from opfuse.core.inference import infer
 from opfuse.core.io import protos
-from opfuse.core.operator import DOMAIN, Operator, fused_nodes
+from opfuse.core.operators.operator import DOMAIN, Operator, fused_nodes
+from opfuse.core.rules import bodies
 from opfuse.errors import OpfuseError
 
 DOCUMENTED_OPSETS = range(11, 19)

@@ -12,14 +12,14 @@ from opfuse.autodiff import shifts
 from opfuse.autodiff.originals import Originals
 from opfuse.autodiff.path import Path, open_path
 from opfuse.autodiff.site import RULES, NoGradientError, Site, wide_dtype
-from opfuse.core import graphs
-from opfuse.core.adjoints import filled
-from opfuse.core.builder import Builder
-from opfuse.core.editing import Editor
-from opfuse.core.facts import Facts, dtype_of, facts_of, set_facts, shape_of
+from opfuse.core.building.adjoints import filled
+from opfuse.core.building.builder import Builder
+from opfuse.core.graph import graphs
+from opfuse.core.graph.facts import Facts, dtype_of, facts_of, set_facts, shape_of
+from opfuse.core.graph.names import Names
 from opfuse.core.inference.declarations import declare
-from opfuse.core.names import Names
-from opfuse.core.operator import DOMAIN, FusedNode
+from opfuse.core.operators.operator import DOMAIN, FusedNode
+from opfuse.core.rules.editing import Editor
 from opfuse.custom_ops.linear_cross_entropy_loss_grad import skip_unread_gradients
 from opfuse.custom_ops.linear_online_max_sum import LINEAR_ONLINE_MAX_SUM
 from opfuse.errors import OpfuseError, did_you_mean

@@ -4,12 +4,13 @@ import math
 
 import onnx_ir as ir
 
-from opfuse.core import graphs, provenance, weights
-from opfuse.core.builder import Builder
-from opfuse.core.editing import Editor
+from opfuse.core.building import provenance, weights
+from opfuse.core.building.builder import Builder
+from opfuse.core.building.provenance import Origin
+from opfuse.core.graph import graphs
+from opfuse.core.graph.names import Names
 from opfuse.core.inference import stored_tensor
-from opfuse.core.names import Names
-from opfuse.core.provenance import Origin
+from opfuse.core.rules.editing import Editor
 from opfuse.errors import OpfuseError, did_you_mean
 
 _USE_THE_ORIGINAL = "take the gradient of the original model, and optimise afterwards"

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
-from opfuse.core import bodies, graphs
-from opfuse.core.facts import dtype_of
+from opfuse.core.graph import graphs
+from opfuse.core.graph.facts import dtype_of
 from opfuse.core.inference import infer
-from opfuse.core.operator import DOMAIN, FusedNode
+from opfuse.core.operators.operator import DOMAIN, FusedNode
+from opfuse.core.rules import bodies
 
 
 @dataclass(frozen=True)

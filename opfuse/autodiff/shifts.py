@@ -11,9 +11,10 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from opfuse.core import graphs, views
-from opfuse.core.facts import shape_of
-from opfuse.core.operator import DOMAIN, FusedNode
+from opfuse.core.graph import graphs
+from opfuse.core.graph.facts import shape_of
+from opfuse.core.operators.operator import DOMAIN, FusedNode
+from opfuse.core.patterns import views
 from opfuse.custom_ops.cross_entropy_loss import CROSS_ENTROPY_LOSS
 from opfuse.custom_ops.linear_online_max_sum import LINEAR_ONLINE_MAX_SUM, owns_every_label
 from opfuse.custom_ops.online_max_sum import ONLINE_MAX_SUM, WHOLE_VOCABULARY

@@ -5,9 +5,9 @@ from typing import Any, TypeVar
 
 import onnx_ir as ir
 
-from opfuse.core import graphs
-from opfuse.core.builder import Builder
-from opfuse.core.facts import BFLOAT16, FLOAT16, FLOAT32, dtype_of, known_shape
+from opfuse.core.building.builder import Builder
+from opfuse.core.graph import graphs
+from opfuse.core.graph.facts import BFLOAT16, FLOAT16, FLOAT32, dtype_of, known_shape
 from opfuse.core.inference.call import Call, NotKnownError, normal_axis
 
 

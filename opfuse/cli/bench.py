@@ -7,9 +7,9 @@ from pathlib import Path
 import opfuse
 from opfuse.cli.files import reading
 from opfuse.cli.output import say, show_table, showing_progress
-from opfuse.core import interface, io, progress
-from opfuse.core.facts import Array
-from opfuse.core.inference import infer
+from opfuse.core import io, progress
+from opfuse.core.graph.facts import Array
+from opfuse.core.inference import infer, interface
 from opfuse.core.io import arrays
 from opfuse.runtime.memory import peak_bytes
 from opfuse.runtime.runner import Runner, interleaved_seconds

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from opfuse import plugins
 from opfuse.core import io
-from opfuse.core.facts import Array
+from opfuse.core.graph.facts import Array
 from opfuse.core.io import arrays, atomic, reads
 from opfuse.errors import BadInputsError, CheckFailedError, OpfuseError
 

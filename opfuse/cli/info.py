@@ -5,10 +5,10 @@ import itertools
 from importlib.metadata import PackageNotFoundError, version
 
 from opfuse import plugins
-from opfuse.ascend.chips import CHIPS, Chip
 from opfuse.cli.output import say, show_table
-from opfuse.core.facts import dtype_name
-from opfuse.core.operator import OPERATORS
+from opfuse.core.graph.facts import dtype_name
+from opfuse.core.operators.operator import OPERATORS
+from opfuse.hardware.chips import CHIPS, Chip
 from opfuse.passes import RULES
 from opfuse.runtime import library
 

@@ -13,8 +13,9 @@ import numpy as np
 from opfuse.cli import BAD_INPUT, report_error
 from opfuse.cli.files import reading
 from opfuse.cli.output import say
-from opfuse.core import interface, io, signals
-from opfuse.core.facts import Array
+from opfuse.core import io, signals
+from opfuse.core.graph.facts import Array
+from opfuse.core.inference import interface
 from opfuse.core.io import arrays, atomic, reads
 from opfuse.errors import OpfuseError
 from opfuse.runtime.runner import Runner

@@ -2,9 +2,9 @@
 
 from onnx_ir import DataType
 
-from opfuse.core.builder import Builder
-from opfuse.core.dims import may_equal
-from opfuse.core.facts import (
+from opfuse.core.building.builder import Builder
+from opfuse.core.graph.dims import may_equal
+from opfuse.core.graph.facts import (
     BFLOAT16,
     BOOL,
     FLOAT16,
@@ -17,10 +17,10 @@ from opfuse.core.facts import (
     facts_of,
     shape_of,
 )
-from opfuse.core.operator import Attribute, Family, Operand, Operator, require
+from opfuse.core.operators.operator import Attribute, Family, Operand, Operator, require
 from opfuse.core.patterns import Match, Var, op, through
+from opfuse.core.patterns.views import scalar
 from opfuse.core.rules import Declined, other_reader, rule
-from opfuse.core.views import scalar
 from opfuse.plugins.loading import load_installed, load_plugin, loaded_files, register
 
 __all__ = [

@@ -14,8 +14,8 @@ from typing import Any, TypeVar
 
 import opfuse.custom_ops
 import opfuse.passes  # noqa: F401  (opfuse's own names are taken first)
-from opfuse.core import operator
-from opfuse.core.operator import OPERATORS, Operator
+from opfuse.core.operators import operator
+from opfuse.core.operators.operator import OPERATORS, Operator
 from opfuse.core.rules import RULES, Rule, register_rule
 from opfuse.errors import OpfuseError
 from opfuse.plugins.validation import validate_operator, validate_rule

@@ -4,7 +4,7 @@ import re
 
 import onnx_ir as ir
 
-from opfuse.core.operator import Attribute, Family, IllegalOperandsError, Operand, Operator, require
+from opfuse.core.operators.operator import Attribute, Family, IllegalOperandsError, Operand, Operator, require
 from opfuse.core.rules import Rule
 from opfuse.errors import OpfuseError
 

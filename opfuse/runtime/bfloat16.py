@@ -14,7 +14,7 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 
-from opfuse.core.facts import BFLOAT16, Array
+from opfuse.core.graph.facts import BFLOAT16, Array
 from opfuse.errors import BadInputsError
 
 _TYPE = "tensor(bfloat16)"

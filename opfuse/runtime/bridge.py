@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from opfuse.core.facts import Array
-from opfuse.core.operator import DOMAIN_VERSION, OPERATORS, FusedNode, Operator
+from opfuse.core.graph.facts import Array
+from opfuse.core.operators.operator import DOMAIN_VERSION, OPERATORS, FusedNode, Operator
 from opfuse.errors import OpfuseError
 from opfuse.runtime import library
 

@@ -8,8 +8,8 @@ from typing import Any
 import onnx
 import onnxruntime as ort
 
-from opfuse.core.facts import Array, Facts
-from opfuse.core.operator import DOMAIN, DOMAIN_VERSION, Operand, Operator
+from opfuse.core.graph.facts import Array, Facts
+from opfuse.core.operators.operator import DOMAIN, DOMAIN_VERSION, Operand, Operator
 from opfuse.runtime import library
 from opfuse.runtime.runner import quiet_options, translated
 

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from opfuse import plugins
-from opfuse.core.facts import Array
+from opfuse.core.graph.facts import Array
 from opfuse.runtime.runner import RunError
 
 # It imports only what a user's program would, so that the baseline does not pay for opfuse.

@@ -1,19 +1,18 @@
 """Where ONNX Runtime's own optimiser beats a fused node, which would only stand in its way."""
 
-import json
 from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from opfuse.core import bodies, graphs, views
-from opfuse.core.builder import Builder
-from opfuse.core.facts import BFLOAT16, FLOAT32, dtype_of, facts_of
-from opfuse.core.operator import FusedNode, fused_nodes
-from opfuse.core.patterns import Pattern, Var, op, through
+from opfuse.core.building.builder import Builder
+from opfuse.core.graph import graphs
+from opfuse.core.graph.facts import BFLOAT16, dtype_of, facts_of
+from opfuse.core.operators.operator import FusedNode
+from opfuse.core.patterns import Pattern, Var, op, through, views
+from opfuse.core.rules import bodies
 from opfuse.custom_ops.linear_online_max_sum import LINEAR_ONLINE_MAX_SUM, project
 from opfuse.custom_ops.online_max_sum import ONLINE_MAX_SUM
 from opfuse.custom_ops.scale import SCALE, multiply_add
-from opfuse.runtime.readiness import PLAIN, READY
 
 
 def _past_cast(value: ir.Value) -> ir.Value | None:
@@ -83,24 +82,3 @@ def _lower(b: Builder, fused: FusedNode) -> Sequence[ir.Value] | None:
 def expand_where_faster(model: ir.Model) -> int:
     """Turn such nodes back into the plain ones that ONNX Runtime recognises, and say how many."""
     return bodies.expand(model, _lower)
-
-
-def mark_if_ready(model: ir.Model) -> None:
-    """Spare sessions from reading the graph, if the nodes to expand need no more than their functions."""
-    for key in READY, PLAIN:
-        model.metadata_props.pop(key, None)
-    nodes = fused_nodes(model.graph)
-    plain = [fused.node for fused in nodes if reason_to_expand(fused)]
-    if any(
-        not fused.operator.built_in and (fused.operator.body is None or fused.node.overload)
-        for fused in nodes
-    ):
-        return
-    # In 16 bits the function has Casts, which would hide the pattern from ONNX Runtime.
-    if nodes and all(
-        node.op_type == SCALE.name and node.graph is model.graph and dtype_of(node.outputs[0]) == FLOAT32
-        for node in plain
-    ):
-        model.metadata_props[READY] = "1"
-        if plain:
-            model.metadata_props[PLAIN] = json.dumps([node.outputs[0].name for node in plain])

@@ -10,10 +10,12 @@ import onnx
 import onnx_ir as ir
 
 from opfuse import plugins
-from opfuse.core import bodies, graphs, io
+from opfuse.core import io
+from opfuse.core.graph import graphs
 from opfuse.core.inference import infer
 from opfuse.core.io.loading import DATA_FILES
-from opfuse.core.operator import DOMAIN, DOMAIN_VERSION, OPERATORS, fused_nodes
+from opfuse.core.operators.operator import DOMAIN, DOMAIN_VERSION, OPERATORS, fused_nodes
+from opfuse.core.rules import bodies
 from opfuse.runtime import bridge, library, policy
 from opfuse.runtime.readiness import PLAIN_DOMAIN
 from opfuse.runtime.references import FOLDER_SETTING, Referring, config_entry

@@ -17,8 +17,9 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
-from opfuse.core import graphs, io
-from opfuse.core.facts import MAX_TRACKED_ELEMENTS
+from opfuse.core import io
+from opfuse.core.graph import graphs
+from opfuse.core.graph.facts import MAX_TRACKED_ELEMENTS
 from opfuse.core.io import atomic, protos, validity
 from opfuse.errors import OpfuseError
 from opfuse.runtime import traits

@@ -3,11 +3,11 @@
 import os
 from collections.abc import Mapping
 
-from opfuse.core import interface, io
-from opfuse.core.facts import Array
-from opfuse.core.inference import infer
-from opfuse.core.report import Verdict
+from opfuse.core import io
+from opfuse.core.graph.facts import Array
+from opfuse.core.inference import infer, interface
 from opfuse.errors import CheckFailedError
+from opfuse.report.report import Verdict
 from opfuse.sharding.reading import load_whole
 from opfuse.sharding.session import ShardedSession
 from opfuse.verification.comparison import Tolerance

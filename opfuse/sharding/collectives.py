@@ -6,7 +6,7 @@ from typing import Protocol, TypeVar
 
 import numpy as np
 
-from opfuse.core.facts import Array
+from opfuse.core.graph.facts import Array
 from opfuse.errors import OpfuseError
 
 _T = TypeVar("_T")

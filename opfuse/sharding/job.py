@@ -8,12 +8,15 @@ import numpy as np
 import onnx_ir as ir
 
 from opfuse import optimizer
-from opfuse.core import graphs, io, progress, views, weights
-from opfuse.core.facts import MAX_TRACKED_ELEMENTS, facts_of, set_facts
+from opfuse.core import io, progress
+from opfuse.core.building import weights
+from opfuse.core.graph import graphs
+from opfuse.core.graph.facts import MAX_TRACKED_ELEMENTS, facts_of, set_facts
 from opfuse.core.inference.engine import RANDOM_OPS
 from opfuse.core.io.loading import DEFER_BYTES
-from opfuse.core.report import Report
+from opfuse.core.patterns import views
 from opfuse.errors import OpfuseError
+from opfuse.report.report import Report
 from opfuse.sharding.reading import load_whole
 from opfuse.sharding.splitting import heads_of
 from opfuse.sharding.writing import Shards, write_shards

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from opfuse.core.facts import Array
+from opfuse.core.graph.facts import Array
 from opfuse.errors import OpfuseError
 
 _RANK_VARIABLES = ("PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK")

@@ -4,13 +4,15 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from opfuse.core import dims, graphs, views, weights
-from opfuse.core.adjoints import only_where
-from opfuse.core.builder import Builder
-from opfuse.core.facts import Facts, dtype_of, known_shape, set_facts, shape_of
+from opfuse.core.building import weights
+from opfuse.core.building.adjoints import only_where
+from opfuse.core.building.builder import Builder
+from opfuse.core.graph import dims, graphs
+from opfuse.core.graph.facts import Facts, dtype_of, known_shape, set_facts, shape_of
+from opfuse.core.graph.names import Names
 from opfuse.core.inference import stored_tensor
 from opfuse.core.inference.declarations import declare
-from opfuse.core.names import Names
+from opfuse.core.patterns import views
 from opfuse.custom_ops.online_max_sum import locate
 from opfuse.errors import OpfuseError
 

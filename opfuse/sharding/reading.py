@@ -6,7 +6,8 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from opfuse.core import io, weights
+from opfuse.core import io
+from opfuse.core.building import weights
 from opfuse.core.io import folders, reads
 from opfuse.sharding import manifest
 from opfuse.sharding.manifest import Manifest

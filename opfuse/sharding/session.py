@@ -9,9 +9,9 @@ import numpy as np
 import onnx_ir as ir
 
 from opfuse import plugins
-from opfuse.core import interface, io
-from opfuse.core.facts import Array
-from opfuse.core.inference import infer
+from opfuse.core import io
+from opfuse.core.graph.facts import Array
+from opfuse.core.inference import infer, interface
 from opfuse.errors import OpfuseError, counted, did_you_mean
 from opfuse.runtime.runner import Runner
 from opfuse.sharding import manifest, stages

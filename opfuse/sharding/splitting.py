@@ -4,15 +4,25 @@ from typing import Literal
 
 import onnx_ir as ir
 
-from opfuse.core import graphs, views
-from opfuse.core.adjoints import only_where
-from opfuse.core.builder import Builder
-from opfuse.core.editing import Editor
-from opfuse.core.facts import FLOAT32, INT64, Facts, dtype_of, facts_of, known_shape, set_facts, shape_of
+from opfuse.core.building.adjoints import only_where
+from opfuse.core.building.builder import Builder
+from opfuse.core.building.sizes import Ruler
+from opfuse.core.graph import graphs
+from opfuse.core.graph.facts import (
+    FLOAT32,
+    INT64,
+    Facts,
+    dtype_of,
+    facts_of,
+    known_shape,
+    set_facts,
+    shape_of,
+)
+from opfuse.core.graph.names import Names
 from opfuse.core.inference.declarations import declare
-from opfuse.core.names import Names
-from opfuse.core.operator import DOMAIN, FusedNode
-from opfuse.core.sizes import Ruler
+from opfuse.core.operators.operator import DOMAIN, FusedNode
+from opfuse.core.patterns import views
+from opfuse.core.rules.editing import Editor
 from opfuse.custom_ops.linear_cross_entropy_loss_grad import (
     LINEAR_CROSS_ENTROPY_LOSS_GRAD,
     as_flags,

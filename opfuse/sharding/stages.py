@@ -6,8 +6,9 @@ from collections.abc import Iterable
 import onnx
 import onnx_ir as ir
 
-from opfuse.core import graphs, io
-from opfuse.core.facts import facts_of
+from opfuse.core import io
+from opfuse.core.graph import graphs
+from opfuse.core.graph.facts import facts_of
 from opfuse.core.inference.declarations import declare
 from opfuse.errors import OpfuseError
 from opfuse.sharding.layout import Layout

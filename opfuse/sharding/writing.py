@@ -11,14 +11,16 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from opfuse.core import bodies, graphs, io, progress
+from opfuse.core import io, progress
+from opfuse.core.graph import graphs
 from opfuse.core.inference import infer
 from opfuse.core.inference.declarations import declare
 from opfuse.core.io import atomic, folders
 from opfuse.core.io.blobs import Blob
 from opfuse.core.io.saving import PAGE_BYTES
+from opfuse.core.rules import bodies
 from opfuse.errors import OpfuseError, counted
-from opfuse.runtime import policy
+from opfuse.runtime import marking
 from opfuse.sharding import manifest, stages
 from opfuse.sharding.layout import Layout
 from opfuse.sharding.manifest import Manifest, Stamp
@@ -108,7 +110,7 @@ def _rank_model(whole: ir.Model, rank: int, ranks: int) -> tuple[ir.Model, Layou
     layout = splitter.split()
     infer(model)
     bodies.attach_functions(model)
-    policy.mark_if_ready(model)
+    marking.mark_if_ready(model)
     return model, layout, splitter.notes
 
 

@@ -10,9 +10,9 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
-from opfuse.core import dims
-from opfuse.core.facts import BFLOAT16, BOOL, FLOAT16, FLOAT32, INT32, INT64, UINT8, Array, Facts
-from opfuse.core.operator import DOMAIN, DOMAIN_VERSION, Operator
+from opfuse.core.graph import dims
+from opfuse.core.graph.facts import BFLOAT16, BOOL, FLOAT16, FLOAT32, INT32, INT64, UINT8, Array, Facts
+from opfuse.core.operators.operator import DOMAIN, DOMAIN_VERSION, Operator
 from opfuse.errors import OpfuseError
 from opfuse.runtime import direct
 

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opfuse.core.dims import Shape
-from opfuse.core.facts import FLOAT32, LABEL_TYPES, Facts
-from opfuse.core.operator import Operand, Operator
+from opfuse.core.graph.dims import Shape
+from opfuse.core.graph.facts import FLOAT32, LABEL_TYPES, Facts
+from opfuse.core.operators.operator import Operand, Operator
 from opfuse.custom_ops.linear_online_max_sum import head_sizes
 from opfuse.runtime import library
 from opfuse.torch.kernels import run

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from opfuse.core.facts import Array
+from opfuse.core.graph.facts import Array
 from opfuse.custom_ops.linear_online_max_sum import LINEAR_ONLINE_MAX_SUM
 from opfuse.errors import OpfuseError
 from opfuse.sharding.collectives import RefusedError, together

@@ -10,7 +10,7 @@ import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
-from opfuse.core.facts import BFLOAT16, FLOAT16, FLOAT32, Array, Facts
+from opfuse.core.graph.facts import BFLOAT16, FLOAT16, FLOAT32, Array, Facts
 from opfuse.errors import OpfuseError
 
 # An element may be off by this share of its own size plus the result's typical size.

@@ -4,11 +4,12 @@ from collections.abc import Callable, Collection, Iterable
 
 import onnx_ir as ir
 
-from opfuse.core import graphs, io
-from opfuse.core.facts import dtype_of, facts_of
+from opfuse.core import io
+from opfuse.core.graph import graphs
+from opfuse.core.graph.facts import dtype_of, facts_of
 from opfuse.core.inference.declarations import declare
 from opfuse.core.inference.engine import RANDOM_OPS
-from opfuse.core.operator import DOMAIN
+from opfuse.core.operators.operator import DOMAIN
 from opfuse.errors import OpfuseError
 from opfuse.runtime.memory import available_bytes
 from opfuse.verification.diff import Diff

@@ -4,9 +4,10 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from opfuse.core import graphs, weights
-from opfuse.core.facts import facts_of
-from opfuse.core.operator import DOMAIN
+from opfuse.core.building import weights
+from opfuse.core.graph import graphs
+from opfuse.core.graph.facts import facts_of
+from opfuse.core.operators.operator import DOMAIN
 
 _SUBGRAPHS = (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
 

@@ -8,9 +8,10 @@ from typing import Any, TypeAlias
 import numpy as np
 import onnx_ir as ir
 
-from opfuse.core import dims, graphs, interface
-from opfuse.core.examples import random_array
-from opfuse.core.facts import Array, Facts, dtype_of, facts_of, shape_of
+from opfuse.core.graph import dims, graphs
+from opfuse.core.graph.facts import Array, Facts, dtype_of, facts_of, shape_of
+from opfuse.core.inference import interface
+from opfuse.core.operators.examples import random_array
 from opfuse.errors import OpfuseError
 from opfuse.runtime.memory import available_bytes
 from opfuse.verification.comparison import typical_size

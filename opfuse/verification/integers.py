@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from opfuse.core import dims, graphs, views
-from opfuse.core.facts import dtype_of, shape_of
+from opfuse.core.graph import dims, graphs
+from opfuse.core.graph.facts import dtype_of, shape_of
 from opfuse.core.inference.shapes import RESHAPES
-from opfuse.core.operator import DOMAIN
+from opfuse.core.operators.operator import DOMAIN
+from opfuse.core.patterns import views
 
 LABELLED_LOSSES = "SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss"
 

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from opfuse.core import dims, graphs, io
+from opfuse.core import io
+from opfuse.core.graph import dims, graphs
 from opfuse.core.inference import infer
 from opfuse.core.inference.declarations import declared
 from opfuse.verification.comparison import Tolerance

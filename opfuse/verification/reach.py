@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from opfuse.core import graphs
-from opfuse.core.facts import dtype_of, facts_of
+from opfuse.core.graph import graphs
+from opfuse.core.graph.facts import dtype_of, facts_of
 from opfuse.verification.comparison import narrowest
 from opfuse.verification.diff import Diff
 

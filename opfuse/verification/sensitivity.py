@@ -9,9 +9,9 @@ import onnx_ir as ir
 from onnx.helper import make_node
 
 from opfuse.core import io
-from opfuse.core.facts import Array, Facts, dtype_of
+from opfuse.core.graph.facts import Array, Facts, dtype_of
+from opfuse.core.graph.names import Names
 from opfuse.core.io import protos
-from opfuse.core.names import Names
 from opfuse.runtime.runner import RunError, Runner
 from opfuse.verification.comparison import TOLERANCES, rounding_step, typical_size
 from opfuse.verification.inputs import Feed

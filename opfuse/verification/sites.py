@@ -8,8 +8,9 @@ import numpy as np
 import onnx_ir as ir
 from onnx.reference import ReferenceEvaluator
 
-from opfuse.core import graphs, io, progress
-from opfuse.core.facts import Facts
+from opfuse.core import io, progress
+from opfuse.core.graph import graphs
+from opfuse.core.graph.facts import Facts
 from opfuse.core.io import protos
 from opfuse.errors import CheckFailedError, OpfuseError
 from opfuse.runtime.runner import RunError, Runner

@@ -7,12 +7,13 @@ from typing import Any
 import onnx_ir as ir
 
 from opfuse import plugins
-from opfuse.core import dims, graphs, interface, io, progress
-from opfuse.core.facts import facts_of
-from opfuse.core.inference import infer
-from opfuse.core.operator import fused_nodes
-from opfuse.core.report import Verdict
+from opfuse.core import io, progress
+from opfuse.core.graph import dims, graphs
+from opfuse.core.graph.facts import facts_of
+from opfuse.core.inference import infer, interface
+from opfuse.core.operators.operator import fused_nodes
 from opfuse.errors import BadInputsError, CheckFailedError, OpfuseError, counted
+from opfuse.report.report import Verdict
 from opfuse.runtime import library
 from opfuse.runtime.memory import available_bytes
 from opfuse.runtime.runner import RunError

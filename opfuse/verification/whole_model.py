@@ -9,7 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from opfuse.core import graphs, interface, io, progress
+from opfuse.core import io, progress
+from opfuse.core.graph import graphs
+from opfuse.core.inference import interface
 from opfuse.errors import BadInputsError, OpfuseError, counted
 from opfuse.runtime.runner import RunError, Runner
 from opfuse.verification import samples

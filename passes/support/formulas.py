@@ -12,9 +12,10 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from opfuse.core import dims, graphs, views
-from opfuse.core.facts import known_shape, shape_of
+from opfuse.core.graph import dims, graphs
+from opfuse.core.graph.facts import known_shape, shape_of
 from opfuse.core.inference.call import GIVE_UP, Call
+from opfuse.core.patterns import views
 from opfuse.passes.support.picks import Pick, pick_of
 from opfuse.passes.support.rows import Rows
 

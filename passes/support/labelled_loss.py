@@ -5,9 +5,9 @@ from collections.abc import Callable
 import numpy as np
 import onnx_ir as ir
 
-from opfuse.core import graphs
-from opfuse.core.builder import Builder
-from opfuse.core.facts import FLOAT32, INT64, LABEL_TYPES, dtype_name, dtype_of, facts_of, known_shape
+from opfuse.core.building.builder import Builder
+from opfuse.core.graph import graphs
+from opfuse.core.graph.facts import FLOAT32, INT64, LABEL_TYPES, dtype_name, dtype_of, facts_of, known_shape
 from opfuse.core.inference.call import Call
 from opfuse.core.rules import Declined, decline_unless_float
 from opfuse.custom_ops.cross_entropy_loss import CROSS_ENTROPY_LOSS

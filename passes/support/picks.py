@@ -7,13 +7,14 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from opfuse.core import dims, graphs, views
-from opfuse.core.builder import Builder
-from opfuse.core.dims import Shape
-from opfuse.core.facts import INT64, LABEL_TYPES, dtype_of, facts_of, known_shape, shape_of
+from opfuse.core.building.builder import Builder
+from opfuse.core.building.sizes import Ruler
+from opfuse.core.graph import dims, graphs
+from opfuse.core.graph.dims import Shape
+from opfuse.core.graph.facts import INT64, LABEL_TYPES, dtype_of, facts_of, known_shape, shape_of
 from opfuse.core.inference import constant_of
+from opfuse.core.patterns import views
 from opfuse.core.rules import Declined
-from opfuse.core.sizes import Ruler
 from opfuse.passes.support.rows import Rows, as_vector
 
 GATHERS = ("GatherElements", "GatherND", "Gather")

@@ -12,11 +12,12 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from opfuse.core import dims, graphs, views
-from opfuse.core.builder import Builder
-from opfuse.core.dims import Dim, Shape
-from opfuse.core.facts import dtype_of, known_shape, shape_of
+from opfuse.core.building.builder import Builder
+from opfuse.core.graph import dims, graphs
+from opfuse.core.graph.dims import Dim, Shape
+from opfuse.core.graph.facts import dtype_of, known_shape, shape_of
 from opfuse.core.inference.call import GIVE_UP, Call
+from opfuse.core.patterns import views
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
-from opfuse.core import graphs, views
-from opfuse.core.facts import LABEL_TYPES, dtype_of, shape_of
+from opfuse.core.graph import graphs
+from opfuse.core.graph.facts import LABEL_TYPES, dtype_of, shape_of
+from opfuse.core.patterns import views
 from opfuse.passes.support.picks import Pick
 
 _MAX_DEPTH = 6

@@ -5,12 +5,12 @@ import shlex
 
 import onnx_ir as ir
 
-from opfuse.core import dims, views
-from opfuse.core.builder import Builder
-from opfuse.core.dims import Shape
-from opfuse.core.facts import facts_of, known_shape, shape_of
+from opfuse.core.building.builder import Builder
+from opfuse.core.graph import dims
+from opfuse.core.graph.dims import Shape
+from opfuse.core.graph.facts import facts_of, known_shape, shape_of
 from opfuse.core.inference import stored_tensor
-from opfuse.core.patterns import Match, Pattern, Var, op
+from opfuse.core.patterns import Match, Pattern, Var, op, views
 from opfuse.core.rules import Declined, decline_unless_float
 from opfuse.custom_ops.scale import MAX_RANK, SCALE
 

@@ -10,8 +10,8 @@ import pytest
 
 import opfuse
 from opfuse.ascend import plugin
-from opfuse.core.facts import BFLOAT16, FLOAT16
-from opfuse.core.operator import OPERATORS, Attribute, Operand, Operator
+from opfuse.core.graph.facts import BFLOAT16, FLOAT16
+from opfuse.core.operators.operator import OPERATORS, Attribute, Operand, Operator
 from opfuse.models import sites, tiny_lm
 from support import BF16, affine_model, assert_close, model, normal, operators, run_stock
 

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from opfuse.ascend.chips import CHIPS
 from opfuse.ascend.tiling import head, loss, scale
+from opfuse.hardware.chips import CHIPS
 from support import labels, normal
 
 WINDOW = {"axis": 0, "num_axes": 1, "scale_from_blob": True}

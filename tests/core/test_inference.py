@@ -5,8 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import opfuse
-from opfuse.core import dims, io
-from opfuse.core.facts import facts_of
+from opfuse.core import io
+from opfuse.core.graph import dims
+from opfuse.core.graph.facts import facts_of
 from opfuse.core.inference import infer
 from support import declined, fuse, model, normal, run_stock
 

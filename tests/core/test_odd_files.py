@@ -11,7 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import opfuse
-from opfuse.core import limits, wire
+from opfuse.core import wire
+from opfuse.core.graph import limits
 from opfuse.models import sites, tiny_lm
 from support import affine_model, assert_same, model, normal
 

@@ -14,8 +14,8 @@ import pytest
 from shape_claims import check_run, contradictions, inferred, runner, with_inputs
 from shape_graphs import Graph, resized, with_other_attributes
 
-from opfuse.core import dims
-from opfuse.core.facts import FLOAT32, INT64, Facts
+from opfuse.core.graph import dims
+from opfuse.core.graph.facts import FLOAT32, INT64, Facts
 from opfuse.core.inference import trust
 from support import model
 

@@ -3,7 +3,7 @@ import onnx
 import pytest
 
 import opfuse
-from opfuse.core.facts import BFLOAT16, FLOAT16
+from opfuse.core.graph.facts import BFLOAT16, FLOAT16
 from opfuse.core.io import blobs
 from opfuse.models import sites
 from support import BACKENDS, BF16, assert_close, declined, fuse, labels, model, normal, operators, run_stock

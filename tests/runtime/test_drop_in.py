@@ -10,7 +10,7 @@ import onnxruntime
 import pytest
 
 import opfuse
-from opfuse.core.operator import OPERATORS
+from opfuse.core.operators.operator import OPERATORS
 from opfuse.runtime import session as session_module
 from support import BACKENDS, BF16, assert_close, model, normal, operators, run_stock, session_options
 

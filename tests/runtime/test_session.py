@@ -9,7 +9,7 @@ import onnxruntime
 import pytest
 
 import opfuse
-from opfuse.core.operator import OPERATORS
+from opfuse.core.operators.operator import OPERATORS
 from opfuse.models import tiny_lm
 from opfuse.runtime import library, readiness
 from support import (

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import opfuse
-from opfuse.core import weights
+from opfuse.core.building import weights
 from opfuse.core.io.blobs import InMemory, Joined
 from sharded_cases import BIAS, CLASSES, FEED, HIDDEN, LABELS, LOSS, WEIGHT, expected, head, loss_of
 from support import BACKENDS, BF16, assert_close, attributes, fused_nodes, model, normal, python, run_stock

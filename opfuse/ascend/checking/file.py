@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 from opfuse.ascend.checking import grammar
 from opfuse.ascend.checking.findings import Checked, Place
 from opfuse.ascend.checking.prototypes import check_prototype
-from opfuse.ascend.chips import require_chip
 from opfuse.errors import OpfuseError
+from opfuse.hardware.chips import require_chip
 
 
 def _refuse_constant(word: str) -> NoReturn:

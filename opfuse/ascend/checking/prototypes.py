@@ -8,12 +8,12 @@ import onnx_ir as ir
 from opfuse import plugins
 from opfuse.ascend.checking.findings import Place
 from opfuse.ascend.checking.grammar import is_absent
-from opfuse.ascend.chips import CHIPS, Chip
 from opfuse.ascend.manifest import caveat
-from opfuse.core import dims
-from opfuse.core.facts import Facts
-from opfuse.core.operator import OPERATORS, Attribute, IllegalOperandsError, Operator
+from opfuse.core.graph import dims
+from opfuse.core.graph.facts import Facts
+from opfuse.core.operators.operator import OPERATORS, Attribute, IllegalOperandsError, Operator
 from opfuse.errors import did_you_mean
+from opfuse.hardware.chips import CHIPS, Chip
 
 
 def _facts(tensor: dict[str, Any]) -> Facts | None:

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from opfuse.ascend.chips import Chip
 from opfuse.ascend.tiling.plan import ELEMENT_BYTES, UB_BLOCK_BYTES, Plan, Tile, pieces, row_tiles, share_out
-from opfuse.core.facts import Array
+from opfuse.core.graph.facts import Array
 from opfuse.custom_ops.linear_online_max_sum import LINEAR_ONLINE_MAX_SUM
+from opfuse.hardware.chips import Chip
 
 # One byte of target_mask, which two cores must not share.
 _ROWS_AT_ONCE = 8

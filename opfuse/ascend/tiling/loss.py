@@ -4,11 +4,11 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from opfuse.ascend.chips import Chip
 from opfuse.ascend.tiling.plan import ELEMENT_BYTES, Plan, Tile, pieces, row_tiles, share_out
-from opfuse.core.facts import Array
-from opfuse.core.operator import Family
+from opfuse.core.graph.facts import Array
+from opfuse.core.operators.operator import Family
 from opfuse.custom_ops.cross_entropy_loss import CROSS_ENTROPY_LOSS
+from opfuse.hardware.chips import Chip
 
 _ROWS_AT_ONCE = 128
 _FEWEST_ROWS_FOR_A_CORE = 4096

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from opfuse.core.facts import Array
+from opfuse.core.graph.facts import Array
 
 UB_BLOCK_BYTES = 32
 # Tiles are widened to float32, whatever the tensors hold.

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from opfuse.ascend.chips import Chip
 from opfuse.ascend.tiling.plan import ELEMENT_BYTES, UB_BLOCK_BYTES, Plan, Tile, pieces, share_out
-from opfuse.core.facts import Array
-from opfuse.core.operator import Family
+from opfuse.core.graph.facts import Array
+from opfuse.core.operators.operator import Family
 from opfuse.custom_ops.scale import SCALE
+from opfuse.hardware.chips import Chip
 
 # x, scale, bias and y.
 _BUFFERS = 4

@@ -5,9 +5,9 @@ import functools
 import onnx_ir as ir
 
 from opfuse.autodiff.site import Site, gradient_of, wide_dtype
-from opfuse.core.adjoints import only_where, sum_to
-from opfuse.core.builder import Builder
-from opfuse.core.facts import dtype_of, known_shape
+from opfuse.core.building.adjoints import only_where, sum_to
+from opfuse.core.building.builder import Builder
+from opfuse.core.graph.facts import dtype_of, known_shape
 
 
 @gradient_of("Add", "Sum")

@@ -6,9 +6,9 @@ from collections.abc import Callable
 import onnx_ir as ir
 
 from opfuse.autodiff.site import NoGradientError, Site, gradient_of, wide_dtype
-from opfuse.core import views
-from opfuse.core.adjoints import only_where
-from opfuse.core.builder import Builder
+from opfuse.core.building.adjoints import only_where
+from opfuse.core.building.builder import Builder
+from opfuse.core.patterns import views
 
 _Slope = Callable[[Builder, Site], ir.Value]
 

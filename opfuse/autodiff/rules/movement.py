@@ -3,12 +3,13 @@
 import onnx_ir as ir
 
 from opfuse.autodiff.site import NoGradientError, Site, gradient_of, wide_dtype
-from opfuse.core import dims, graphs, views
-from opfuse.core.adjoints import add_in_rows, filled, sum_over, sum_to
-from opfuse.core.builder import Builder
-from opfuse.core.facts import INT64, dtype_of, known_shape
+from opfuse.core.building.adjoints import add_in_rows, filled, sum_over, sum_to
+from opfuse.core.building.builder import Builder
+from opfuse.core.building.sizes import Ruler
+from opfuse.core.graph import dims, graphs
+from opfuse.core.graph.facts import INT64, dtype_of, known_shape
 from opfuse.core.inference.call import normal_axis
-from opfuse.core.sizes import Ruler
+from opfuse.core.patterns import views
 
 
 def _size(b: Builder, value: ir.Value, axis: int) -> ir.Value:

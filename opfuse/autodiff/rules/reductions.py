@@ -3,11 +3,11 @@
 import onnx_ir as ir
 
 from opfuse.autodiff.site import NoGradientError, Site, gradient_of, wide_dtype
-from opfuse.core.adjoints import add_in_columns, filled, only_where, sum_over, sum_to
-from opfuse.core.builder import Builder
-from opfuse.core.facts import INT64, dtype_of, known_shape
+from opfuse.core.building.adjoints import add_in_columns, filled, only_where, sum_over, sum_to
+from opfuse.core.building.builder import Builder
+from opfuse.core.building.sizes import Ruler
+from opfuse.core.graph.facts import INT64, dtype_of, known_shape
 from opfuse.core.inference.call import NotKnownError
-from opfuse.core.sizes import Ruler
 
 
 @gradient_of("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceProd", "ReduceLogSumExp")

@@ -8,9 +8,9 @@ from typing import Any
 
 import onnx_ir as ir
 
-from opfuse.core import dims
-from opfuse.core.dims import Dim, Shape
-from opfuse.core.facts import Facts, facts_of
+from opfuse.core.graph import dims
+from opfuse.core.graph.dims import Dim, Shape
+from opfuse.core.graph.facts import Facts, facts_of
 
 
 class NotKnownError(Exception):

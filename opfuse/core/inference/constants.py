@@ -2,11 +2,11 @@
 
 import onnx_ir as ir
 
-from opfuse.core import dims, graphs
-from opfuse.core.facts import Array, facts_of
+from opfuse.core.graph import dims, graphs
+from opfuse.core.graph.facts import Array, facts_of
+from opfuse.core.graph.limits import MAX_FOLDED_ELEMENTS, MAX_FOLDED_NODES
 from opfuse.core.inference.call import GIVE_UP, Call
 from opfuse.core.inference.evaluation import evaluate
-from opfuse.core.limits import MAX_FOLDED_ELEMENTS, MAX_FOLDED_NODES
 
 
 def stored_tensor(value: ir.Value) -> ir.TensorProtocol | None:

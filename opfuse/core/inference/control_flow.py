@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
 
-from opfuse.core import dims
-from opfuse.core.facts import BOOL, INT64, UNKNOWN, Facts
+from opfuse.core.graph import dims
+from opfuse.core.graph.facts import BOOL, INT64, UNKNOWN, Facts
 from opfuse.core.inference.call import Call, normal_axis
 from opfuse.core.inference.declarations import declared
 

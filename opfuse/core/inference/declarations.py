@@ -5,9 +5,9 @@ from collections.abc import Collection
 
 import onnx_ir as ir
 
-from opfuse.core import dims
-from opfuse.core.dims import Dim
-from opfuse.core.facts import UNKNOWN, Facts, facts_of
+from opfuse.core.graph import dims
+from opfuse.core.graph.dims import Dim
+from opfuse.core.graph.facts import UNKNOWN, Facts, facts_of
 
 # Converters write these for any dynamic dimension, so two of them need not be equal.
 _PLACEHOLDER_NAMES = {"", "?", "-1", "none", "null", "unk", "unknown", "dynamic"}

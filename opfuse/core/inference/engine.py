@@ -10,13 +10,13 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from opfuse.core import dims, graphs, limits
-from opfuse.core.facts import INT64, MAX_TRACKED_ELEMENTS, UNKNOWN, Facts, facts_of, set_facts
+from opfuse.core.graph import dims, graphs, limits
+from opfuse.core.graph.facts import INT64, MAX_TRACKED_ELEMENTS, UNKNOWN, Facts, facts_of, set_facts
 from opfuse.core.inference import control_flow, declarations, shapes
 from opfuse.core.inference.call import GIVE_UP, Call, NotKnownError
 from opfuse.core.inference.evaluation import evaluate
 from opfuse.core.inference.fallback import infer_with_onnx
-from opfuse.core.operator import DOMAIN, OPERATORS, IllegalOperandsError
+from opfuse.core.operators.operator import DOMAIN, OPERATORS, IllegalOperandsError
 from opfuse.errors import OpfuseError
 
 RANDOM_OPS = {

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from opfuse.core import dims
-from opfuse.core.dims import Dim
-from opfuse.core.facts import BOOL, LABEL_TYPES, Array, Facts
+from opfuse.core.graph import dims
+from opfuse.core.graph.dims import Dim
+from opfuse.core.graph.facts import BOOL, LABEL_TYPES, Array, Facts
 from opfuse.core.inference.call import Call, NotKnownError
 from opfuse.core.inference.shapes import RESHAPES
 

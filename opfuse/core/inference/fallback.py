@@ -6,9 +6,9 @@ from collections.abc import Mapping
 import onnx
 import onnx_ir as ir
 
-from opfuse.core import dims
-from opfuse.core.dims import Dim
-from opfuse.core.facts import Facts
+from opfuse.core.graph import dims
+from opfuse.core.graph.dims import Dim
+from opfuse.core.graph.facts import Facts
 from opfuse.core.inference import trust
 from opfuse.core.inference.call import Call, NotKnownError
 

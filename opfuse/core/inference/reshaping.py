@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from opfuse.core import dims
-from opfuse.core.dims import Dim, Shape
+from opfuse.core.graph import dims
+from opfuse.core.graph.dims import Dim, Shape
 
 
 def result(source: Shape | None, target: Sequence[Dim], allow_zero: bool) -> Shape:

@@ -6,9 +6,9 @@ from typing import TypeVar
 import numpy as np
 import onnx_ir as ir
 
-from opfuse.core import dims
-from opfuse.core.dims import Dim, Shape
-from opfuse.core.facts import BOOL, INT64
+from opfuse.core.graph import dims
+from opfuse.core.graph.dims import Dim, Shape
+from opfuse.core.graph.facts import BOOL, INT64
 from opfuse.core.inference import reshaping
 from opfuse.core.inference.call import Call, NotKnownError, normal_axis
 

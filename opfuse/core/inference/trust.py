@@ -1,8 +1,8 @@
 """How far ONNX's own inference is believed: as far as tests/core/test_sound_shapes.py holds it against runs."""
 
-from opfuse.core import dims
-from opfuse.core.dims import Dim, Shape
-from opfuse.core.facts import Facts
+from opfuse.core.graph import dims
+from opfuse.core.graph.dims import Dim, Shape
+from opfuse.core.graph.facts import Facts
 from opfuse.core.inference.call import GIVE_UP, Call
 
 _POOLS = {"MaxPool", "AveragePool", "LpPool"}

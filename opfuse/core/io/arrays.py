@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from opfuse.core.facts import BFLOAT16, Array
+from opfuse.core.graph.facts import BFLOAT16, Array
 from opfuse.core.io import atomic, reads
 from opfuse.errors import OpfuseError
 

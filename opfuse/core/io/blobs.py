@@ -16,7 +16,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from opfuse.core.facts import Array
+from opfuse.core.graph.facts import Array
 from opfuse.errors import OpfuseError
 
 CHUNK_BYTES = 8 << 20

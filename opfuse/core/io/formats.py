@@ -8,7 +8,7 @@ from pathlib import Path
 import onnx
 from google.protobuf import json_format, text_format
 
-from opfuse.core import limits
+from opfuse.core.graph import limits
 from opfuse.errors import OpfuseError
 
 HEAD_BYTES = 512

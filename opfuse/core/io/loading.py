@@ -14,11 +14,12 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
-from opfuse.core import graphs, limits, wire
+from opfuse.core import wire
+from opfuse.core.graph import graphs, limits
+from opfuse.core.graph.names import Names
 from opfuse.core.io import formats, protos, reads, stash, validity
 from opfuse.core.io.blobs import DeferredTensor, FileRange, OpenFile
-from opfuse.core.names import Names
-from opfuse.core.operator import DOMAIN, DOMAIN_VERSION
+from opfuse.core.operators.operator import DOMAIN, DOMAIN_VERSION
 from opfuse.errors import OpfuseError
 
 ModelSource: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto

@@ -13,7 +13,8 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import EncodeError
 
-from opfuse.core import graphs, signals, wire
+from opfuse.core import signals, wire
+from opfuse.core.graph import graphs
 from opfuse.core.io import atomic, formats, protos, reads, stash
 from opfuse.core.io.blobs import Blob, DeferredTensor, FileRange, OpenFile
 from opfuse.core.io.loading import DATA_FILES, IMPLIED_INPUTS, MODEL_FILE

@@ -1,0 +1,1 @@
+"""Making new nodes and weights."""

@@ -1,0 +1,1 @@
+"""Values, their facts and dimensions, and walks over a graph."""

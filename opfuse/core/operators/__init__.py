@@ -1,0 +1,1 @@
+"""The record that defines a fused operator."""

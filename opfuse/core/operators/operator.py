@@ -1,0 +1,284 @@
+"""The record that defines a fused operator. Everything else is a generic walk over it."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from opfuse.core.graph import dims, graphs
+from opfuse.core.graph.facts import FLOAT16, FLOAT32, FLOAT_TYPES, Array, Facts, dtype_name, facts_of
+from opfuse.core.operators.operands import Attribute as Attribute
+from opfuse.core.operators.operands import IllegalOperandsError as IllegalOperandsError
+from opfuse.core.operators.operands import Operand as Operand
+from opfuse.core.operators.operands import require as require
+from opfuse.errors import OpfuseError, counted
+
+DOMAIN = "ai.opfuse"
+DOMAIN_VERSION = 1
+_CONVERTED_LATER = (
+    "the model was converted to float16 after it was fused, convert the original first and optimise that, "
+    "or run `opfuse expand` on the float32 model before converting it"
+)
+
+
+class Family(enum.StrEnum):
+    """Ascend chips that run the same operators."""
+
+    A2 = "Atlas A2"
+    A3 = "Atlas A3"
+    ASCEND_950 = "Ascend 950"
+    INFERENCE = "Atlas inference series"
+    EDGE = "Atlas 200I/500 A2"
+    FIRST_GENERATION = "Atlas training series"
+
+
+def same_shape(first: Facts, *_: Facts | None, **__: Any) -> list[dims.Shape | None]:
+    return [first.shape]
+
+
+def _missing(*_: Any, **__: Any) -> Any:
+    raise NotImplementedError("the record has no `compute`")
+
+
+def _one_per_output(results: Any) -> list[Any]:
+    """A function may return its only result bare. A tuple of sizes is one shape."""
+    is_shape = isinstance(results, tuple) and all(isinstance(each, int | dims.Expr) for each in results)
+    return list(results) if isinstance(results, list | tuple) and not is_shape else [results]
+
+
+@dataclass(frozen=True)
+class Operator:
+    """An operator of the `ai.opfuse` domain.
+
+    `infer`, `body` and `compute` take the inputs in order, with None for an absent one, and the
+    attributes by keyword. Each returns one result per output, leaving out those it cannot give.
+    """
+
+    name: str
+    summary: str
+    inputs: tuple[Operand, ...]
+    outputs: tuple[Operand, ...]
+    attributes: tuple[Attribute, ...] = ()
+    # The dtypes that each type variable may take on a CPU.
+    types: Mapping[str, tuple[ir.DataType, ...]] = field(default_factory=lambda: {"T": FLOAT_TYPES})
+    # The chips that have the operator, each with the type variables that it narrows.
+    chips: Mapping[Family, Mapping[str, tuple[ir.DataType, ...]]] = field(
+        default_factory=lambda: {family: {} for family in Family}
+    )
+    # Facts -> output shapes. Calls `require` for what is wrong in every run, and lets unknowns pass.
+    infer: Callable[..., Any] = same_shape
+    # (Builder, values) -> values, in standard nodes. It may look at dtypes and ranks, but not at sizes.
+    body: Callable[..., Any] | None = None
+    # Arrays -> arrays. Written apart from `body`, so that comparing the two proves something.
+    compute: Callable[..., Any] = _missing
+    # The oldest opset in which `body` can be written.
+    min_opset: int = 7
+    # Whether Huawei documents compiling it with `atc --singleop`, and not just calling it through aclnn.
+    has_graph_prototype: bool = False
+    # Like `infer`, for the further limits that the chips have. It returns nothing.
+    chip_limits: Callable[..., None] | None = None
+    # The aclnn call's arguments by name, where they are not the inputs, the attributes and the outputs.
+    aclnn_order: tuple[str, ...] = ()
+    # (Generator, random arrays, attributes) -> (arrays, attributes) that make a meaningful test case.
+    example: Callable[..., tuple[Sequence[Array | None], Mapping[str, Any]]] | None = None
+    # (Builder, inputs..., out, dout) -> each input's gradient, or None where nothing depends on it.
+    # With several outputs, out and dout are lists. Without a bprop, the body is differentiated.
+    bprop: Callable[..., Any] | None = None
+    # How MindSpore may fuse it with its neighbours.
+    fusion_type: str = "OPAQUE"
+    # The layouts on a chip: each is one format for all operands, or one per operand. Any dtypes go with any.
+    formats: tuple[str | tuple[str, ...], ...] = ("ND",)
+    # One of opfuse's own, which have C++ kernels.
+    built_in: bool = False
+
+    def call(self, part: str, /, *operands: Any, **attributes: Any) -> list[Any]:
+        """The results of one of the record's functions. An exception in it names the operator."""
+        try:
+            return _one_per_output(getattr(self, part)(*operands, **attributes))
+        except OpfuseError:
+            raise
+        except Exception as error:  # a user's function may raise anything
+            raise OpfuseError(f"{self.name}: its {part} raised {type(error).__name__}: {error}") from error
+
+    def require_like(self, part: str, slot: Operand, got: Facts, want: Facts) -> None:
+        """Refuse a result of one of the record's functions whose dtype or shape is provably wrong."""
+        if got.contradicts(want):
+            raise OpfuseError(f"{self.name}: its {part} gave {got} for {slot.name}, which must be {want}")
+
+    def combinations(self, allowed: Mapping[str, Sequence[ir.DataType]]) -> list[list[ir.DataType]]:
+        """The dtypes of the inputs and outputs, for each choice among the type variables' allowed ones."""
+        choices = (dict(zip(allowed, each, strict=True)) for each in itertools.product(*allowed.values()))
+        return [
+            [types[slot.dtype] if isinstance(slot.dtype, str) else slot.dtype for slot in self.operands]
+            for types in choices
+        ]
+
+    @property
+    def operands(self) -> tuple[Operand, ...]:
+        return *self.inputs, *self.outputs
+
+    def complete(self, attributes: Mapping[str, Any]) -> dict[str, Any]:
+        """Every attribute, with defaults filled in."""
+        known = {attribute.name: attribute for attribute in self.attributes}
+        for attribute in self.attributes:
+            require(attribute.name in attributes or not attribute.required, f"{attribute.name} is required")
+        for name in attributes:
+            require(name in known, f"there is no attribute '{name}'; there are {', '.join(known) or 'none'}")
+        return {name: each.convert(attributes.get(name, each.default)) for name, each in known.items()}
+
+    def padded(self, inputs: Sequence[Any]) -> list[Any]:
+        require(len(inputs) <= len(self.inputs), f"it takes {len(self.inputs)} inputs, not {len(inputs)}")
+        return [*inputs, *[None] * (len(self.inputs) - len(inputs))]
+
+    def bind_types(self, inputs: Sequence[Facts | None]) -> dict[str, ir.DataType]:
+        """The dtype of each type variable that these inputs fix."""
+        bound: dict[str, ir.DataType] = {}
+        for slot, facts in zip(self.inputs, self.padded(inputs), strict=True):
+            require(facts is not None or slot.optional, f"the input {slot.name} is required")
+            if facts is None or facts.dtype is None:
+                continue
+            if isinstance(slot.dtype, str):
+                allowed = (bound[slot.dtype],) if slot.dtype in bound else self.types[slot.dtype]
+                bound[slot.dtype] = facts.dtype
+            else:
+                allowed = (slot.dtype,)
+            if facts.dtype not in allowed:
+                names = " or ".join(map(dtype_name, allowed))
+                raise IllegalOperandsError(f"{slot.name} must be {names}, not {dtype_name(facts.dtype)}")
+        return bound
+
+    def check(self, inputs: Sequence[Facts | None], attributes: Mapping[str, Any]) -> list[Facts]:
+        """The outputs' facts. Raises IllegalOperandsError if the call cannot be right."""
+        bound = self.bind_types(inputs)
+        try:
+            shapes = self.call("infer", *self.padded(inputs), **self.complete(attributes))
+        except OpfuseError as error:
+            # A user's function need not be ready for an unknown rank.
+            if error.__cause__ is None or all(facts is None or facts.shape is not None for facts in inputs):
+                raise
+            shapes = [None] * len(self.outputs)
+        required = sum(not slot.optional for slot in self.outputs)
+        if not required <= len(shapes) <= len(self.outputs) or not all(map(_is_shape, shapes)):
+            raise OpfuseError(
+                f"{self.name}: its infer must give a list with each output's shape, not {shapes}"
+            )
+        return [
+            Facts(
+                bound.get(slot.dtype) if isinstance(slot.dtype, str) else slot.dtype,
+                None if shape is None else tuple(dims.unknown() if size is None else size for size in shape),
+            )
+            for slot, shape in zip(self.outputs, shapes, strict=False)
+        ]
+
+    def results(
+        self, part: str, expected: Sequence[Facts], /, *operands: Any, **attributes: Any
+    ) -> list[Any]:
+        """What `compute` or `body` gives, which must be as expected."""
+        given = self.call(part, *operands, **attributes)
+        if len(given) != len(expected):
+            raise OpfuseError(
+                f"{self.name}: its {part} gave {counted(len(given), 'result')}, not {len(expected)}"
+            )
+        kind = ir.Value if part == "body" else np.ndarray
+        given = [np.asarray(each) if isinstance(each, np.generic) else each for each in given]
+        for slot, got, want in zip(self.outputs, given, expected, strict=False):
+            if not isinstance(got, kind):
+                raise OpfuseError(
+                    f"{self.name}: its {part} gave a {type(got).__name__} for {slot.name}, not a {kind.__name__}"
+                )
+            self.require_like(
+                part, slot, facts_of(got) if isinstance(got, ir.Value) else Facts.of_array(got), want
+            )
+        return given
+
+    def __call__(self, *inputs: Array | None, **attributes: Any) -> list[Array]:
+        """Check the operands and run the NumPy implementation."""
+        with self.named_in_refusals():
+            expected = self.check(
+                [None if each is None else Facts.of_array(each) for each in inputs], attributes
+            )
+            with np.errstate(all="ignore"):
+                return self.results("compute", expected, *self.padded(inputs), **self.complete(attributes))
+
+    @contextlib.contextmanager
+    def named_in_refusals(self) -> Iterator[None]:
+        """For callers that have no node to name."""
+        try:
+            yield
+        except IllegalOperandsError as error:
+            raise IllegalOperandsError(f"{self.name}: {error}") from None
+
+
+def _is_shape(shape: object) -> bool:
+    return shape is None or (
+        isinstance(shape, tuple | list) and all(isinstance(each, int | dims.Expr | None) for each in shape)
+    )
+
+
+OPERATORS: dict[str, Operator] = {}
+
+
+def register(operator: Operator) -> Operator:
+    if OPERATORS.setdefault(operator.name, operator) is not operator:
+        raise OpfuseError(f"an operator named {operator.name} is already registered")
+    return operator
+
+
+@dataclass(frozen=True)
+class FusedNode:
+    """A node of the `ai.opfuse` domain, read through its operator's record."""
+
+    node: ir.Node
+    operator: Operator
+    inputs: list[ir.Value | None]
+    attributes: dict[str, Any]
+
+    @staticmethod
+    def of(node: ir.Node) -> FusedNode:
+        """Raises OpfuseError, naming the node, unless it is a legal use of a known operator."""
+        try:
+            require(
+                node.op_type in OPERATORS,
+                f"this opfuse has no such operator in {DOMAIN}; load its file with --plugin, or upgrade opfuse",
+            )
+            operator = OPERATORS[node.op_type]
+            attributes = operator.complete({name: given.value for name, given in node.attributes.items()})
+            fused = FusedNode(node, operator, operator.padded(node.inputs), attributes)
+            results = operator.check(fused.input_facts, attributes)
+            available = len(results)
+            require(
+                all(value.name == "" for value in node.outputs[available:]),
+                f"these inputs give only {available} of the {len(node.outputs)} outputs",
+            )
+        except IllegalOperandsError as error:
+            has_float16 = any(value and facts_of(value).dtype == FLOAT16 for value in node.inputs)
+            cure = f". If {_CONVERTED_LATER}" if has_float16 and "float32" in str(error) else ""
+            raise OpfuseError(f"{graphs.describe(node)}: {error}{cure}") from None
+        for slot, value, facts in zip(operator.outputs, node.outputs, results, strict=False):
+            # A converter retypes every float value and the constants that meet it, but not the operator.
+            if (value.dtype, facts.dtype) == (FLOAT16, FLOAT32):
+                raise OpfuseError(
+                    f"{graphs.describe(node)}: {slot.name} is float32, but the model declares it float16. "
+                    f"If {_CONVERTED_LATER}"
+                )
+        return fused
+
+    @property
+    def input_facts(self) -> list[Facts | None]:
+        return [None if value is None else facts_of(value) for value in self.inputs]
+
+    @property
+    def is_typed(self) -> bool:
+        """Whether every input's dtype and rank are known, as building the body needs."""
+        return all(facts is None or None not in (facts.dtype, facts.rank) for facts in self.input_facts)
+
+
+def fused_nodes(graph: ir.Graph) -> list[FusedNode]:
+    return [FusedNode.of(node) for node in graphs.all_nodes(graph) if node.domain == DOMAIN]

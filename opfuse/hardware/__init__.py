@@ -1,0 +1,1 @@
+"""Ascend's chips, and the targets that a model is fused for."""

@@ -1,0 +1,1 @@
+"""What was fused, what was not and why, as text, JSON and HTML."""
