@@ -113,7 +113,7 @@ def _check_results(operator: Operator, inputs: _Inputs, attributes: Mapping[str,
     for backend, what, applies in (
         ("portable", "body", operator.body),
         ("python", "custom op", library.find("bridge")),
-        ("native", "kernel", operator.built_in and library.find("kernels")),
+        ("native", "kernel", operator.has_kernel and library.find("kernels")),
     ):
         actual = _run(_model(operator, inputs, attributes), backend, operator, inputs) if applies else []
         for slot, want, got in zip(operator.outputs, expected, actual, strict=False):

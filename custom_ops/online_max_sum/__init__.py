@@ -157,6 +157,7 @@ ONLINE_MAX_SUM = register(
         compute=compute,
         bprop=bprop,
         built_in=True,
+        in_cann=False,
         min_opset=11,
     )
 )

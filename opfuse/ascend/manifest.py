@@ -40,7 +40,7 @@ def caveat(operator: Operator) -> str:
     """What to say wherever the operator is exported for ATC."""
     if operator.has_graph_prototype:
         return ""
-    if not operator.built_in:
+    if not operator.is_huaweis:
         return (
             f"{operator.name} is your own operator: build and install it from its msopgen definition first."
         )

@@ -9,7 +9,7 @@ from opfuse.hardware.chips import Chip
 
 def _warning(operator: Operator) -> dict[str, str]:
     """JSON has no comments, and msopgen passes over a key that it does not know."""
-    if not operator.built_in:
+    if not operator.is_huaweis:
         return {}
     return {
         "warning": f"For reference only. Do not install a project generated from this file. {operator.name} is "

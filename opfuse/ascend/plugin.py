@@ -23,7 +23,7 @@ _BUILD_ALONE = """\
 
 
 def _how_to_install(operator: Operator) -> str:
-    if not operator.built_in:
+    if not operator.is_huaweis:
         return "// Put this file in framework/onnx_plugin/ of the msopgen project that holds your kernel."
     return (
         f"// Warning: do not install an msopgen project for {operator.name}. Its empty kernel would replace\n"

@@ -46,7 +46,8 @@ def _for_atc(model: ir.Model) -> io.Serialized:
 
 
 def _stays(operator: Operator) -> bool:
-    return operator.has_graph_prototype or not operator.built_in
+    is_users_to_build = bool(operator.chips) and not operator.is_huaweis
+    return operator.has_graph_prototype or is_users_to_build
 
 
 def _inline_functions(model: ir.Model) -> None:

@@ -155,8 +155,8 @@ def _verify(pair: Pair, inputs: Feed | None, most_weights: float) -> Verdict:
 def _backends(model: ir.Model, with_functions: bool = False) -> list[str]:
     operators = [fused.operator for fused in fused_nodes(model.graph)]
     backends = ["native"]
-    # The native back end runs a user's body, which leaves the NumPy function unchecked.
-    if library.find("bridge") and any(each.body and not each.built_in for each in operators):
+    # The native back end runs the body where there is no kernel, which leaves the NumPy function unchecked.
+    if library.find("bridge") and any(each.body and not each.has_kernel for each in operators):
         backends.append("python")
     if with_functions and operators and all(each.body for each in operators):
         backends.append("portable")

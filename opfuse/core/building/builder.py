@@ -63,12 +63,12 @@ class Builder:
 
     @contextlib.contextmanager
     def writing_for(self, operator: Operator, is_body: bool = False) -> Iterator[None]:
-        """ONNX Runtime has no bfloat16 arithmetic, so a user's functions get the Casts that opfuse's own write out.
+        """ONNX Runtime has no bfloat16 arithmetic, so functions that do not cast it themselves get Casts.
 
         A body is all standard nodes, so there another operator stands for its own body.
         """
         before = self._widens, self._in_body
-        self._widens, self._in_body = not operator.built_in, is_body
+        self._widens, self._in_body = not operator.handles_bfloat16, is_body
         try:
             yield
         finally:

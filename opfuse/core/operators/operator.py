@@ -95,8 +95,24 @@ class Operator:
     fusion_type: str = "OPAQUE"
     # The layouts on a chip: each is one format for all operands, or one per operand. Any dtypes go with any.
     formats: tuple[str | tuple[str, ...], ...] = ("ND",)
-    # One of opfuse's own, which have C++ kernels.
+    # One of opfuse's own. This is also the default of the next three.
     built_in: bool = False
+    # Whether opfuse's library has a C++ kernel for it, which only a built-in operator can have.
+    has_kernel: bool | None = None
+    # Whether `body` and `bprop` cast bfloat16 themselves. Otherwise the Builder casts around each node.
+    handles_bfloat16: bool | None = None
+    # Whether Huawei ships it in CANN. Read it through `is_huaweis`.
+    in_cann: bool | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "has_kernel", self.built_in and self.has_kernel is not False)
+        if self.handles_bfloat16 is None:
+            object.__setattr__(self, "handles_bfloat16", self.built_in)
+
+    @property
+    def is_huaweis(self) -> bool:
+        """Worked out on demand, so that a user's copy of a built-in record does not inherit the claim."""
+        return self.built_in if self.in_cann is None else self.in_cann
 
     def call(self, part: str, /, *operands: Any, **attributes: Any) -> list[Any]:
         """The results of one of the record's functions. An exception in it names the operator."""
