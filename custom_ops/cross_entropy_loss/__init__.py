@@ -9,6 +9,7 @@ from opfuse.core.graph import dims
 from opfuse.core.graph.dims import Shape
 from opfuse.core.graph.facts import FLOAT32, FLOAT_TYPES, Array, Facts, dtype_of
 from opfuse.core.operators.operator import Attribute, Family, Operand, Operator, register, require
+from opfuse.core.operators.shifts import STEADY, Drift, ShiftRule
 
 
 def infer(
@@ -96,6 +97,12 @@ def bprop(
     return [of_max, of_total, b.Neg(of_loss), None, None, b.cast(of_logits, dtype_of(logits))]
 
 
+def drifts(maximum: Drift, total: Drift, predicted: Drift, *others: Drift) -> list[Drift | None]:
+    if maximum.scaled or total.added or predicted.scaled or any(each != STEADY for each in others):
+        return []
+    return [Drift(added=total.scaled - predicted.added), STEADY if maximum.added == -total.scaled else None]
+
+
 def example(
     random: np.random.Generator, maximum: Array, *others: Array | None, **attributes: float
 ) -> tuple[list[Array | None], dict[str, float]]:
@@ -127,6 +134,7 @@ CROSS_ENTROPY_LOSS = register(
         bprop=bprop,
         built_in=True,
         example=example,
+        shift=ShiftRule(passes_on=drifts),
         aclnn_order=(
             *("logits_max", "sum_exp_logits", "predicted_logits", "label_smoothing"),
             *("input", "weight", "vocab_parallel_logits", "loss", "softmax_logits"),

@@ -5,7 +5,7 @@ import onnx_ir as ir
 
 from opfuse.core.building.adjoints import add_in_columns, filled, only_where
 from opfuse.core.building.builder import Builder
-from opfuse.core.graph import dims
+from opfuse.core.graph import dims, graphs
 from opfuse.core.graph.dims import Shape
 from opfuse.core.graph.facts import (
     FLOAT32,
@@ -16,17 +16,20 @@ from opfuse.core.graph.facts import (
     Facts,
     dtype_of,
 )
-from opfuse.core.operators.operator import Attribute, Operand, Operator, register, require
-from opfuse.core.patterns import Var, op, views
-from opfuse.custom_ops import online_max_sum
+from opfuse.core.operators.operator import Attribute, FusedNode, Operand, Operator, register, require
+from opfuse.core.operators.shifts import Drift, ShiftRule
+from opfuse.custom_ops import _statistics, online_max_sum
 from opfuse.custom_ops._head import HEAD_CHIPS, LOGITS_AT_ONCE, through_head
 from opfuse.custom_ops._head import WIDENED_HEAD as WIDENED_HEAD
 from opfuse.custom_ops._head import head_sizes as head_sizes
 from opfuse.custom_ops._head import project as project
+from opfuse.custom_ops._statistics.labels import checked_labels as checked_labels
+from opfuse.custom_ops._statistics.labels import locate, owns_every_label
 from opfuse.custom_ops.linear_cross_entropy_loss_grad import LINEAR_CROSS_ENTROPY_LOSS_GRAD
 from opfuse.custom_ops.online_max_sum import compute as row_statistics
 
 MAX_HIDDEN_ON_CHIPS = 65534
+_STATISTIC_COUNT = len(_statistics.STATISTICS)
 
 
 def infer(
@@ -62,29 +65,6 @@ def chip_limits(hidden: Facts, *_: Facts | None, **__: int) -> None:
     )
 
 
-def checked_labels(b: Builder, labels: ir.Value, classes: int, what: str = "label") -> ir.Value:
-    """Labels from 0 up. One out of range fails in the Gather, whose only valid indices are 0 and -1."""
-    count = b.like(classes, labels)
-    wrapped = b.Mod(labels, count)
-    zero = b.Gather(b.constant([0], dtype_of(labels)), b.Div(b.Sub(labels, wrapped), count))
-    b.nodes[-1].name = f"{what} out of range"
-    return b.Add(wrapped, zero)
-
-
-_CHECKED = op.Add(op.Mod(Var("labels"), Var("count")), op.Gather(Var("zeros"), Var("index")))
-
-
-def owns_every_label(target: ir.Value, start: int, end: int) -> bool:
-    """Whether the target comes from `checked_labels` for this very range."""
-    match = _CHECKED.first(views.origin(target, views.carried))
-    return (
-        match is not None
-        and (views.scalar(match["zeros"]), views.scalar(match["count"])) == (start, end)
-        and start == 0
-        and not any(node.attributes.get_int("fmod") for node in match.nodes)
-    )
-
-
 def _packed_bits(b: Builder, flags: ir.Value) -> ir.Value:
     padded = b.Concat(b.cast(flags, FLOAT32), b.constant([0] * 7, FLOAT32), axis=0)
     length = b.Mul(b.Div(b.Shape(padded), b.constant(8)), b.constant(8))
@@ -96,7 +76,7 @@ def mask_and_column(
     b: Builder, target: ir.Value, *, vocab_start_index: int, vocab_end_index: int
 ) -> list[ir.Value]:
     """The outputs target_mask and masked_target."""
-    owned, column = online_max_sum.locate(b, target, vocab_start_index, vocab_end_index)
+    owned, column = locate(b, target, vocab_start_index, vocab_end_index)
     return [_packed_bits(b, b.Not(owned)), b.cast(column, dtype_of(target))]
 
 
@@ -126,7 +106,7 @@ def compute(
 ) -> list[Array]:
     rows, classes = len(hidden), len(weight)
     columns = weight.astype(np.float32, copy=False).T
-    statistics = np.empty((3, rows), np.float32)
+    statistics = np.empty((_STATISTIC_COUNT, rows), np.float32)
     kept = [np.empty((rows, classes), hidden.dtype)] if vocab_parallel_logits_out_flag else []
     step = max(1, LOGITS_AT_ONCE // classes)
     for first in range(0, rows, step):
@@ -158,7 +138,7 @@ def bprop(
     """`max_cancels` says that the result is proven not to depend on the shift; only then are no logits held."""
     maximum, total, _, _, column, _ = out
     of_max, of_total, of_predicted = (each or filled(b, 0, total, FLOAT32) for each in dout[:3])
-    owned, _ = online_max_sum.locate(b, target, shard["vocab_start_index"], shard["vocab_end_index"])
+    owned, _ = locate(b, target, shard["vocab_start_index"], shard["vocab_end_index"])
     # The operator gives (exp(logits - max) / sum - one-hot) * grad. For a plain loss, these are its own grad and sum.
     has_no_target = b.Equal(of_predicted, b.like(0, total))
     grad = b.Where(has_no_target, of_total, b.Neg(of_predicted))
@@ -166,7 +146,7 @@ def bprop(
     operands = (
         b.Or(has_no_target, b.Not(owned)),
         column,
-        online_max_sum.shift_for(b, maximum),
+        _statistics.shift_for(b, maximum),
         divisor,
         None,
         bias,
@@ -185,6 +165,11 @@ def bprop(
         parts = zip(results, through_head(b, of_logits, hidden, weight), strict=False)
         results = [b.cast(b.Add(b.cast(fused, FLOAT32), rest), dtype_of(hidden)) for fused, rest in parts]
     return [results[0], results[1], None, bias and results[2]]
+
+
+def drifts(fused: FusedNode) -> list[Drift | None]:
+    start, end = fused.attributes["vocab_start_index"], fused.attributes["vocab_end_index"]
+    return _statistics.drifts(owns_every_label(graphs.operand(fused.node, 2), start, end))
 
 
 def example(
@@ -231,6 +216,7 @@ LINEAR_ONLINE_MAX_SUM = register(
         bprop=bprop,
         built_in=True,
         min_opset=11,
+        shift=ShiftRule(starts=drifts, cost="holds its logits"),
         chip_limits=chip_limits,
         example=example,
         aclnn_order=(

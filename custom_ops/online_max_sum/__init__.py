@@ -11,24 +11,30 @@ import onnx_ir as ir
 
 from opfuse.core.building.adjoints import add_in_columns, filled, only_where
 from opfuse.core.building.builder import Builder
-from opfuse.core.graph import dims
+from opfuse.core.graph import dims, graphs
 from opfuse.core.graph.dims import Shape
 from opfuse.core.graph.facts import FLOAT32, FLOAT_TYPES, INT64, LABEL_TYPES, Array, Facts, dtype_of
 from opfuse.core.operators.operator import (
     Attribute,
+    FusedNode,
     IllegalOperandsError,
     Operand,
     Operator,
     register,
     require,
 )
+from opfuse.core.operators.shifts import Drift, ShiftRule
+from opfuse.custom_ops import _statistics as statistics
+from opfuse.custom_ops._statistics import of_array
+from opfuse.custom_ops._statistics import shift_for as shift_for
+from opfuse.custom_ops._statistics.labels import locate as locate
+from opfuse.custom_ops._statistics.labels import owns_every_label
 from opfuse.custom_ops.cross_entropy_loss import CROSS_ENTROPY_LOSS
 
 WHOLE_VOCABULARY = -1
 
-# Subtracted from a row that is all -inf, so that it has a sum of 0 and merges with other shards.
-_LOWEST = float(np.finfo(np.float32).min)
 _BLOCK_ELEMENTS = 1 << 17
+_FORMS = tuple(each.compute for each in statistics.STATISTICS)
 
 
 def infer(logits: Facts, target: Facts, *, vocab_start_index: int, vocab_end_index: int) -> list[Shape]:
@@ -49,28 +55,11 @@ def infer(logits: Facts, target: Facts, *, vocab_start_index: int, vocab_end_ind
     return [(rows,)] * 3
 
 
-def locate(b: Builder, target: ir.Value, start: int, end: int) -> tuple[ir.Value, ir.Value]:
-    """Whether each target lies in the shard, and its int64 column there, or else 0."""
-    target, first = b.cast(target, INT64), b.constant(start)
-    owned = b.And(b.Not(b.Less(target, first)), b.Less(target, b.constant(end)))
-    return owned, b.Where(owned, b.Sub(target, first), b.constant(0))
-
-
 def body(
     b: Builder, logits: ir.Value, target: ir.Value, *, vocab_start_index: int, vocab_end_index: int
 ) -> list[ir.Value]:
-    logits = b.cast(logits, FLOAT32)
-    maximum = b.reduce("ReduceMax", logits, [1])
-    shifted = b.Sub(logits, b.unsqueeze(shift_for(b, maximum), [1]))
-    total = b.reduce("ReduceSum", b.Exp(shifted), [1])
-
-    def pick(column: ir.Value) -> ir.Value:
-        return b.squeeze(b.GatherElements(shifted, b.unsqueeze(column, [1]), axis=1), [1])
-
-    if vocab_end_index == WHOLE_VOCABULARY:
-        return [maximum, total, pick(target)]
-    owned, column = locate(b, target, vocab_start_index, vocab_end_index)
-    return [maximum, total, only_where(b, owned, pick(column))]
+    shard = None if vocab_end_index == WHOLE_VOCABULARY else range(vocab_start_index, vocab_end_index)
+    return statistics.of_value(b, b.cast(logits, FLOAT32), target, shard)
 
 
 def compute(logits: Array, target: Array, *, vocab_start_index: int, vocab_end_index: int) -> list[Array]:
@@ -86,21 +75,20 @@ def compute(logits: Array, target: Array, *, vocab_start_index: int, vocab_end_i
     else:
         owned = (target >= vocab_start_index) & (target < vocab_end_index)
 
-    maximum, total, predicted = np.zeros((3, rows), np.float32)
+    column = np.where(owned, target - vocab_start_index, 0)
+    results = np.zeros((len(_FORMS), rows), np.float32)
     step = max(1, _BLOCK_ELEMENTS // width)
     for first in range(0, rows, step):
         part = slice(first, first + step)
-        block = logits[part].astype(np.float32, order="C")
-        maximum[part] = block.max(axis=1)
-        block -= np.maximum(maximum[part], _LOWEST)[:, None]
-        predicted[part][owned[part]] = block[owned[part], target[part][owned[part]] - vocab_start_index]
-        total[part] = np.exp(block, out=block).sum(axis=1)
-    return [maximum, total, predicted]
+        block = np.ascontiguousarray(logits[part], np.float32)
+        results[:, part] = of_array(block, owned[part], column[part], _FORMS)
+    return list(results)
 
 
-def shift_for(b: Builder, maximum: ir.Value) -> ir.Value:
-    """What is subtracted from each row."""
-    return b.Max(maximum, b.like(_LOWEST, maximum))
+def drifts(fused: FusedNode) -> list[Drift | None]:
+    start, end = fused.attributes["vocab_start_index"], fused.attributes["vocab_end_index"]
+    target = graphs.operand(fused.node, 1)
+    return statistics.drifts(end == WHOLE_VOCABULARY or owns_every_label(target, start, end))
 
 
 def gradient_of_max(b: Builder, total: ir.Value, dout: Sequence[ir.Value]) -> ir.Value:
@@ -159,5 +147,6 @@ ONLINE_MAX_SUM = register(
         built_in=True,
         in_cann=False,
         min_opset=11,
+        shift=ShiftRule(starts=drifts),
     )
 )

@@ -48,6 +48,10 @@ def source_of(function: Callable[..., Any], name: str) -> str:
             )
         elif isinstance(item, type) and issubclass(item, Exception):
             definitions.append(f"{name} = ValueError")
+        elif isinstance(item, tuple) and all(isinstance(each, types.FunctionType) for each in item):
+            for each in item:
+                write(each.__name__, each)
+            definitions.append(f"{name} = [{', '.join(each.__name__ for each in item)}]")
         elif isinstance(item, types.FunctionType):
             node = _definition(item, name)
             for used in sorted({each.id for each in ast.walk(node) if isinstance(each, ast.Name)}):

@@ -21,7 +21,6 @@ from opfuse.core.inference.declarations import declare
 from opfuse.core.operators.operator import DOMAIN, FusedNode
 from opfuse.core.rules.editing import Editor
 from opfuse.custom_ops.linear_cross_entropy_loss_grad import skip_unread_gradients
-from opfuse.custom_ops.linear_online_max_sum import LINEAR_ONLINE_MAX_SUM
 from opfuse.errors import OpfuseError, did_you_mean
 
 _OLDEST_OPSET = 9
@@ -93,11 +92,11 @@ class _Backward:
         operator, node, settings = fused.operator, fused.node, dict(fused.attributes)
         if operator.bprop is None:
             raise NoGradientError("its operator has neither a bprop nor a body")
-        if operator in shifts.STATISTICS:
+        if operator.shift.starts:
             settings["max_cancels"] = shifts.max_cancels(fused, self._path.nodes, self._result)
-            if operator is LINEAR_ONLINE_MAX_SUM and not settings["max_cancels"]:
+            if operator.shift.cost and not settings["max_cancels"]:
                 self.notes.append(
-                    f"The gradient of {graphs.describe(node)} holds its logits, "
+                    f"The gradient of {graphs.describe(node)} {operator.shift.cost}, "
                     "since the result is not proven to be independent of their maximum."
                 )
         absent = [None] * (len(operator.outputs) - len(node.outputs))

@@ -13,7 +13,7 @@ from opfuse.core.graph.names import Names
 from opfuse.core.inference import stored_tensor
 from opfuse.core.inference.declarations import declare
 from opfuse.core.patterns import views
-from opfuse.custom_ops.online_max_sum import locate
+from opfuse.custom_ops._statistics.labels import locate
 from opfuse.errors import OpfuseError
 
 _ELEMENTWISE = ("Identity", "Cast", "Neg", "Add", "Sub", "Mul", "Div")

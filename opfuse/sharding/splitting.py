@@ -23,13 +23,14 @@ from opfuse.core.inference.declarations import declare
 from opfuse.core.operators.operator import DOMAIN, FusedNode
 from opfuse.core.patterns import views
 from opfuse.core.rules.editing import Editor
+from opfuse.custom_ops import _statistics as statistics
+from opfuse.custom_ops._statistics.labels import checked_labels, locate
 from opfuse.custom_ops.linear_cross_entropy_loss_grad import (
     LINEAR_CROSS_ENTROPY_LOSS_GRAD,
     as_flags,
     skip_unread_gradients,
 )
-from opfuse.custom_ops.linear_online_max_sum import LINEAR_ONLINE_MAX_SUM, checked_labels, mask_and_column
-from opfuse.custom_ops.online_max_sum import locate, shift_for
+from opfuse.custom_ops.linear_online_max_sum import LINEAR_ONLINE_MAX_SUM, mask_and_column
 from opfuse.errors import OpfuseError
 from opfuse.sharding.layout import Exchange, Layout, Slice
 from opfuse.sharding.pieces import Pieces, input_axes, span_of, vocabulary_size
@@ -96,17 +97,15 @@ class Splitter:
         own = dict(zip(("vocab_start_index", "vocab_end_index"), ranges[self._rank], strict=True))
         operands = hidden, self._pieces.of(weight), target, bias and self._pieces.of(bias)
         local = b.fused(LINEAR_ONLINE_MAX_SUM, *operands, **{**head.attributes, **own})
-        stacked = b.Concat(*(b.unsqueeze(each, [0]) for each in local[:3]), axis=0)
+        count = len(statistics.STATISTICS)
+        stacked = b.Concat(*(b.unsqueeze(each, [0]) for each in local[:count]), axis=0)
         gathered = self._exchange(head.node, "all_gather", "statistics", stacked)
-        maxima, totals, predicted = (b.Gather(gathered, b.constant(index), axis=1) for index in range(3))
+        of_ranks = [b.Gather(gathered, b.constant(index), axis=1) for index in range(count)]
 
-        maximum = b.reduce("ReduceMax", maxima, [0])
-        gaps = b.Sub(shift_for(b, maxima), shift_for(b, maximum))
         starts, ends = (b.constant([[each[side]] for each in ranges]) for side in (0, 1))
         labels = b.cast(target, INT64)
         is_owner = b.And(b.Not(b.Less(labels, starts)), b.Less(labels, ends))
-        terms = b.Mul(totals, b.Exp(gaps)), only_where(b, is_owner, b.Add(predicted, gaps))
-        merged = [maximum, *(b.reduce("ReduceSum", each, [0]) for each in terms)]
+        merged = statistics.merged(statistics.in_nodes(b), of_ranks, is_owner)
         # The sizes of what comes back are unknown to whoever reads the saved model, so they are measured.
         merged = [b.reshape(each, b.Shape(target), known_shape(target)) for each in merged]
         whole_range = {name: head.attributes[name] for name in own}

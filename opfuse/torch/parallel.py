@@ -12,11 +12,23 @@ import torch
 from torch import Tensor
 
 from opfuse.core.graph.facts import Array
+from opfuse.custom_ops import _statistics as statistics
 from opfuse.custom_ops.linear_online_max_sum import LINEAR_ONLINE_MAX_SUM
 from opfuse.errors import OpfuseError
 from opfuse.sharding.collectives import RefusedError, together
 from opfuse.torch import composites, primitives
 from opfuse.torch.kernels import as_array, check
+
+_IN_TORCH: statistics.Arithmetic[Tensor] = statistics.Arithmetic(
+    add=torch.add,
+    subtract=torch.sub,
+    multiply=torch.mul,
+    exp=torch.exp,
+    at_least=torch.clamp_min,
+    only_where=lambda condition, values: torch.where(condition, values, 0),
+    max_of_shards=lambda values: values.amax(0),
+    sum_of_shards=lambda values: values.sum(0),
+)
 
 
 class ProcessGroup:
@@ -68,15 +80,14 @@ class _Losses(torch.autograd.Function):  # type: ignore[misc]
     ) -> Tensor:
         start = int(ends[group.ranks[0]]) - len(weight)
         own = torch.stack(primitives.head_statistics(input, weight, labels, bias, start))
-        maxima, totals, predicted = torch.from_numpy(group.all_gather([as_array(own)])).unbind(1)
-        # What was subtracted from a row of -inf.
-        shifts = maxima.clamp(min=torch.finfo(torch.float32).min)
-        maximum = shifts.amax(0)
-        total = (totals * (shifts - maximum).exp()).sum(0)
+        of_ranks = torch.from_numpy(group.all_gather([as_array(own)])).unbind(1)
         owner = torch.bucketize(labels.long(), ends, right=True)
+        is_owner = owner == torch.arange(group.size, device="cpu")[:, None]
+        maximum, total, predicted = statistics.merged(_IN_TORCH, of_ranks, is_owner)
+        shift = maximum.clamp(min=statistics.LOWEST)
         ctx.group = group
-        ctx.save_for_backward(input, weight, labels - start, bias, maximum, total)
-        return total.log() - (predicted + (shifts - maximum)).gather(0, owner[None])[0]
+        ctx.save_for_backward(input, weight, labels - start, bias, shift, total)
+        return total.log() - predicted
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

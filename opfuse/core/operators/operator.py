@@ -18,6 +18,7 @@ from opfuse.core.operators.operands import Attribute as Attribute
 from opfuse.core.operators.operands import IllegalOperandsError as IllegalOperandsError
 from opfuse.core.operators.operands import Operand as Operand
 from opfuse.core.operators.operands import require as require
+from opfuse.core.operators.shifts import ShiftRule
 from opfuse.errors import OpfuseError, counted
 
 DOMAIN = "ai.opfuse"
@@ -103,6 +104,8 @@ class Operator:
     handles_bfloat16: bool | None = None
     # Whether Huawei ships it in CANN. Read it through `is_huaweis`.
     in_cann: bool | None = None
+    # For an operator that gives or reads row statistics: how they depend on what was subtracted.
+    shift: ShiftRule = field(default_factory=ShiftRule)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "has_kernel", self.built_in and self.has_kernel is not False)

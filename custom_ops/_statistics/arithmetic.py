@@ -1,0 +1,39 @@
+"""The few steps in which statistics are shifted and merged, so that one formula serves ONNX and PyTorch."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import onnx_ir as ir
+
+from opfuse.core.building.adjoints import only_where
+from opfuse.core.building.builder import Builder
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Arithmetic(Generic[T]):
+    add: Callable[[T, T], T]
+    subtract: Callable[[T, T], T]
+    multiply: Callable[[T, T], T]
+    exp: Callable[[T], T]
+    at_least: Callable[[T, float], T]
+    # (Condition, values) -> the values, with 0 where the condition is false.
+    only_where: Callable[[T, T], T]
+    # These two reduce [shards, rows] to [rows].
+    max_of_shards: Callable[[T], T]
+    sum_of_shards: Callable[[T], T]
+
+
+def in_nodes(b: Builder) -> Arithmetic[ir.Value]:
+    return Arithmetic(
+        add=b.Add,
+        subtract=b.Sub,
+        multiply=b.Mul,
+        exp=b.Exp,
+        at_least=b.Max,
+        only_where=lambda condition, values: only_where(b, condition, values),
+        max_of_shards=lambda values: b.reduce("ReduceMax", values, [0]),
+        sum_of_shards=lambda values: b.reduce("ReduceSum", values, [0]),
+    )
