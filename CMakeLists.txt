@@ -13,7 +13,7 @@ endif()
 
 # The kernels use GCC's vector extensions, which MSVC lacks.
 if(CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang" AND NOT MSVC)
-  add_subdirectory(custom_ops/kernels)
+  add_subdirectory(custom_ops/_kernels)
 else()
   message(WARNING "No GCC or Clang found: opfuse is installed without its kernels and will use the portable back end.")
 endif()

@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 LARGE_MODEL := build/exports/distilgpt2-torchscript.onnx
-BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find custom_ops/kernels -type f)
+BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find custom_ops -name '*.cpp' -o -name '*.h' -o -name CMakeLists.txt)
 
 .PHONY: demo test test-shapes test-install test-sanitized test-oldest test-distributed test-pretrained lint clean
 .PHONY: bench bench-training bench-sharding bench-models bench-optimizers

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tarfile
 from pathlib import Path
 
 import pytest
@@ -35,6 +36,10 @@ def install_and_demo(source, folder, **environment):
 
 def test_a_wheel_built_from_the_sdist(tmp_path):
     run(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", ROOT)
+    # A kernel that the sdist lacked would not fail the build, which takes the folders that it finds.
+    with tarfile.open(next((tmp_path / "dist").glob("*.tar.gz"))) as sdist:
+        packed = {name.partition("/")[2] for name in sdist.getnames()}
+    assert packed >= {file.relative_to(ROOT).as_posix() for file in (ROOT / "custom_ops").rglob("*.cpp")}
     names, demo = install_and_demo(next((tmp_path / "dist").glob("*.whl")), tmp_path)
     assert names == {"opfuse"}
     assert "on the native back end" in demo.stdout

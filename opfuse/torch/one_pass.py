@@ -10,35 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opfuse.core.graph.dims import Shape
-from opfuse.core.graph.facts import FLOAT32, LABEL_TYPES, Facts
-from opfuse.core.operators.operator import Operand, Operator
-from opfuse.custom_ops.linear_online_max_sum import head_sizes
+from opfuse.custom_ops.linear_cross_entropy_step import LINEAR_CROSS_ENTROPY_STEP
 from opfuse.runtime import library
 from opfuse.torch.kernels import run
 from opfuse.torch.primitives import head_gradients, head_losses, require_labels
-
-
-def _infer(
-    grad: Facts, hidden: Facts, weight: Facts, target: Facts, bias: Facts | None
-) -> list[Shape | None]:
-    rows, classes = head_sizes(hidden, weight, bias)
-    return [(rows,), hidden.shape, weight.shape, (classes,)]
-
-
-# Not registered, since no model holds it.
-_STEP = Operator(
-    name="LinearCrossEntropyStep",
-    summary="each row's loss, and the gradients of their sum weighted by grad",
-    inputs=(
-        *map(Operand, ("grad", "input", "weight")),
-        Operand("target", "I"),
-        Operand("bias", optional=True),
-    ),
-    outputs=tuple(map(Operand, ("loss", "input_grad", "weight_grad", "bias_grad"))),
-    types={"T": (FLOAT32,), "I": LABEL_TYPES},
-    infer=_infer,
-)
 
 
 def applies(input: Tensor, weight: Tensor, bias: Tensor | None, reduction: str) -> bool:
@@ -60,7 +35,11 @@ def applies(input: Tensor, weight: Tensor, bias: Tensor | None, reduction: str) 
 
 
 def _step(needs: tuple[bool, ...], *operands: Tensor | None) -> list[Any]:
-    return run(_STEP, *operands, skip=[place for place, index in enumerate((1, 2, 4), 1) if not needs[index]])
+    """The losses, then the gradients of the input, the weight and the bias: None for those not needed."""
+    _, for_input, for_weight, _, for_bias = needs
+    wanted = True, for_input, for_weight, for_bias
+    skip = [index for index, is_wanted in enumerate(wanted) if not is_wanted]
+    return run(LINEAR_CROSS_ENTROPY_STEP, *operands, skip=skip)
 
 
 def _is_batched(tensor: Tensor) -> bool:
@@ -84,13 +63,13 @@ class SummedLoss(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def backward(ctx: Any, factor: Tensor) -> tuple[Tensor | None, ...]:
         kept, *head = operands = ctx.saved_tensors
-        if (
-            torch.is_grad_enabled()
-        ):  # the registered operator refuses a second derivative, and does not drop it
+        if torch.is_grad_enabled():
+            # PyTorch's registered operator refuses a second derivative, and does not drop it.
             grad, statistics = torch.where(kept > 0, factor, 0.0), head_losses(*head)[1:]
             return None, *head_gradients(ctx.needs_input_grad[1:], grad, *head, *statistics)
         # They are handed over, not copied, so a second backward pass works them out again.
-        gradients, ctx.gradients = ctx.gradients or _step(ctx.needs_input_grad, *operands)[1:], None
+        gradients = ctx.gradients or _step(ctx.needs_input_grad, *operands)[1:]
+        ctx.gradients = None
         times = Tensor.mul if _is_batched(factor) else Tensor.mul_
         factor = factor if kept.any() else 0  # the mean of no rows brings an infinite one
         of_input, of_weight, of_bias = (None if each is None else times(each, factor) for each in gradients)

@@ -1,4 +1,4 @@
-// Stands in for the AVX-512 intrinsics that the routines use, so that their 16-lane build can be checked on a
+// Stands in for the AVX-512 intrinsics that the loops use, so that their 16-lane build can be checked on a
 // processor without them. Include it before anything else.
 #pragma once
 

@@ -1,4 +1,7 @@
-"""Builds check_routines.cpp for each instruction set: natively under sanitizers, and for Arm under qemu."""
+"""Checks every loops.cpp on each instruction set: natively under sanitizers, and for Arm under qemu.
+
+The loops of a folder `name` or `_name` must have a function `check_name` in checks/name.h.
+"""
 
 import os
 import platform
@@ -11,48 +14,91 @@ import pytest
 from support import python
 
 HERE = Path(__file__).parent
-KERNELS = HERE.parents[1] / "custom_ops" / "kernels"
+CUSTOM_OPS = HERE.parents[1] / "custom_ops"
+LOOPS = {file.parent.name.lstrip("_"): file for file in sorted(CUSTOM_OPS.rglob("loops.cpp"))}
+# Whatever its flags, a build takes the baseline's place, so that nothing is dispatched.
+COMMON = ["-std=c++17", "-O1", "-ffp-contract=off", "-DOPFUSE_INSTRUCTION_SET=kBaseline", f"-I{CUSTOM_OPS}"]
 SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 CPU = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
 
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86-64 processor")
 
 
-def check(folder, compiler, flags, launcher=()):
-    if not all(map(shutil.which, [compiler, *launcher])):
-        pytest.skip(f"needs {' and '.join([compiler, *launcher])}")
-    sources = (
-        HERE / "check_routines.cpp",
-        KERNELS / "simd" / "routines.cpp",
-        KERNELS / "simd" / "dispatch.cpp",
-    )
-    common = ["-std=c++17", "-O1", "-ffp-contract=off", "-DOPFUSE_TABLE=kBaseline", f"-I{KERNELS}"]
-    subprocess.run([compiler, *common, *flags, *sources, "-o", folder / "check"], check=True)
-    done = subprocess.run([*launcher, folder / "check"], capture_output=True, text=True)
+def require(*programs):
+    if not all(map(shutil.which, programs)):
+        pytest.skip(f"needs {' and '.join(programs)}")
+
+
+def output_of(*command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, **options)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout.strip()
 
 
+def compile_checks(folder, compiler, flags):
+    includes = "".join(f'#include "checks/{name}.h"\n' for name in LOOPS)
+    calls = "".join(f"check_{name}();" for name in LOOPS)
+    (folder / "main.cpp").write_text(f"{includes}int main() {{ {calls} }}\n")
+    output_of(compiler, *COMMON, *flags, f"-I{HERE}", "-c", "main.cpp", cwd=folder)
+    return folder / "main.o"
+
+
+def compile_loops(folder, compiler, flags):
+    objects = [folder / f"{name}.o" for name in LOOPS]
+    for source, target in zip(LOOPS.values(), objects, strict=True):
+        output_of(compiler, *COMMON, *flags, "-c", source, "-o", target)
+    return objects
+
+
+@pytest.fixture(scope="module")
+def run_sanitized(tmp_path_factory):
+    """The checks are scalar, so one build of them serves every instruction set."""
+    require("c++")
+    checks = compile_checks(tmp_path_factory.mktemp("checks"), "c++", SANITIZERS)
+
+    def run(*flags):
+        folder = tmp_path_factory.mktemp("loops")
+        loops = compile_loops(folder, "c++", [*SANITIZERS, *flags])
+        output_of("c++", *SANITIZERS, checks, *loops, "-o", folder / "check")
+        return output_of(folder / "check")
+
+    return run
+
+
 @on_x86
-def test_sse2(tmp_path):
-    assert check(tmp_path, "c++", SANITIZERS) == "sse2"
+def test_sse2(run_sanitized):
+    assert run_sanitized() == "sse2"
 
 
 @pytest.mark.skipif("avx2" not in CPU, reason="needs AVX2")
-def test_avx2(tmp_path):
-    assert check(tmp_path, "c++", [*SANITIZERS, "-mavx2", "-mfma", "-mf16c"]) == "avx2"
+def test_avx2(run_sanitized):
+    assert run_sanitized("-mavx2", "-mfma", "-mf16c") == "avx2"
 
 
 @pytest.mark.skipif("avx2" not in CPU, reason="needs AVX2")
-def test_avx512(tmp_path):
+def test_avx512(run_sanitized):
     real = ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
     emulated = ["-mavx2", "-Wno-psabi", "-include", HERE / "avx512_on_avx2.h"]
     flags = real if "avx512vl" in CPU else emulated
-    assert check(tmp_path, "c++", [*SANITIZERS, *flags, "-mfma", "-mf16c", "-DOPFUSE_AVX512"]) == "avx512"
+    assert run_sanitized(*flags, "-mfma", "-mf16c", "-DOPFUSE_AVX512") == "avx512"
 
 
 def test_neon(tmp_path):
-    assert check(tmp_path, "aarch64-linux-gnu-g++", ["-static"], ["qemu-aarch64"]) == "neon"
+    compiler = "aarch64-linux-gnu-g++"
+    require(compiler, "qemu-aarch64")
+    objects = compile_checks(tmp_path, compiler, []), *compile_loops(tmp_path, compiler, [])
+    output_of(compiler, "-static", *objects, "-o", tmp_path / "check")
+    assert output_of("qemu-aarch64", tmp_path / "check") == "neon"
+
+
+def test_no_code_of_one_instruction_set_can_run_on_another(tmp_path):
+    """A build may export only its table, and may run nothing when the library loads."""
+    require("c++", "nm")
+    # Unoptimised, every inline function that is used gets a copy that the linker could share.
+    for built in compile_loops(tmp_path, "c++", ["-O0", "-fno-exceptions"]):
+        [exported] = output_of("nm", "--extern-only", "--defined-only", built).splitlines()
+        assert "compiled_loops" in exported
+        assert "_GLOBAL__sub_I" not in output_of("nm", built)
 
 
 @on_x86

@@ -1,0 +1,48 @@
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+get_filename_component(custom_ops .. ABSOLUTE)
+include_directories("${custom_ops}")
+# Contraction would fuse Scale's multiply and add, and change its last bit.
+add_compile_options(-Wall -Wextra -ffp-contract=off)
+
+add_library(ort_glue OBJECT ort/op.cpp)
+
+# Every folder's kernel.cpp registers its own operator.
+file(GLOB kernels CONFIGURE_DEPENDS "${custom_ops}/*/kernel.cpp")
+add_library(opfuse_kernels MODULE library.cpp dispatch.cpp ${kernels})
+target_link_libraries(opfuse_kernels PRIVATE ort_glue)
+
+file(GLOB_RECURSE loops CONFIGURE_DEPENDS "${custom_ops}/loops.cpp")
+
+# Compiles every loops.cpp for one instruction set, with the flags that follow its name.
+function(add_loops instruction_set)
+  add_library(loops_${instruction_set} OBJECT ${loops})
+  target_compile_definitions(loops_${instruction_set} PRIVATE OPFUSE_INSTRUCTION_SET=${instruction_set})
+  target_compile_options(loops_${instruction_set} PRIVATE ${ARGN})
+  target_link_libraries(opfuse_kernels PRIVATE loops_${instruction_set})
+endfunction()
+
+# Narrowest first: should two builds ever share an inline function, the linker keeps the first copy.
+# On Arm the baseline is NEON.
+add_loops(kBaseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_loops(kAvx2 -mavx2 -mfma -mf16c)
+  add_loops(kAvx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c -DOPFUSE_AVX512)
+  # GCC 12 warns about its own AVX-512 header.
+  target_compile_options(loops_kAvx512 PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized -Wno-uninitialized>)
+  target_compile_definitions(opfuse_kernels PRIVATE OPFUSE_HAS_AVX)
+endif()
+
+add_library(opfuse_bridge MODULE bridge.cpp)
+target_link_libraries(opfuse_bridge PRIVATE ort_glue)
+
+if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  # ONNX Runtime unloads a library with the last session that used it; ours keep state.
+  target_link_options(opfuse_kernels PRIVATE -Wl,-z,nodelete)
+  target_link_options(opfuse_bridge PRIVATE -Wl,-z,nodelete)
+endif()
+
+install(TARGETS opfuse_kernels opfuse_bridge DESTINATION opfuse/lib)

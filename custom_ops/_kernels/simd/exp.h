@@ -1,0 +1,69 @@
+// exp(x) = 2^n * 2^f, with n = round(x / ln 2) and |f| <= 1/2.
+#pragma once
+
+#include "_kernels/simd/vector.h"
+
+namespace opfuse::simd {
+namespace {
+
+constexpr float kLog2e = 1.44269502f;
+constexpr float kLog2eRest = 1.92596299e-8f;
+// Adding this rounds to an integer, and leaves that integer plus the exponent bias in the low bits.
+constexpr float kRounder = 0x1.8p23f + 127;
+
+// A minimax fit, exact at 0, with a relative error below 1e-7.
+OPFUSE_INLINE Vec exp2_fraction(Vec f) {
+  Vec p = fma(splat(0.00132647005f), f, splat(0.00967153441f));
+  p = fma(p, f, splat(0.0555073395f));
+  p = fma(p, f, splat(0.240222424f));
+  p = fma(p, f, splat(0.693147004f));
+  return fma(p, f, splat(1.0f));
+}
+
+OPFUSE_INLINE Vec power_of_two(Vec rounded) { return bit_cast<Vec>(bit_cast<Bits>(rounded) << 23); }
+
+// total + exp(x), for x below 88 or NaN. Terms below 2^-126, and so -inf, add exactly nothing.
+OPFUSE_INLINE Vec add_exp(Vec total, Vec x) {
+  x = max(splat(-88.0f), x);
+  const Vec rounded = fma(x, splat(kLog2e), splat(kRounder));
+  const Vec f = fma(x, splat(kLog2e), kRounder - rounded);
+  return fma(exp2_fraction(f), power_of_two(rounded), total);
+}
+
+// Kahan's sum: a lane that holds a row's 1 would otherwise swallow a long run of tiny terms.
+struct Total {
+  Vec sum = {}, excess = {};
+
+  OPFUSE_INLINE void add(Vec term) {
+    const Vec corrected = term - excess, next = sum + corrected;
+    excess = (next - sum) - corrected;
+    sum = next;
+  }
+};
+
+// For any x. Subnormal results are kept, because label smoothing takes their logarithm.
+OPFUSE_INLINE Vec exp(Vec x) {
+#if defined(__AVX2__) && !defined(OPFUSE_AVX512)
+  // Nearly always, every result is a normal number, and half the steps below can go.
+  const Vec size = bit_cast<Vec>(bit_cast<Bits>(x) & 0x7fffffff);
+  if (__builtin_expect(!_mm256_movemask_ps(bit_cast<Vec>(size > 87.0f)), 1)) {
+    const Vec rounded = fma(x, splat(kLog2e), splat(kRounder));
+    return exp2_fraction(fma(x, splat(kLog2eRest), fma(x, splat(kLog2e), kRounder - rounded))) * power_of_two(rounded);
+  }
+#endif
+  x = min(splat(89.0f), max(splat(-105.0f), x));
+  const Vec n = fma(x, splat(kLog2e), splat(kRounder)) - kRounder;
+#if defined(__AVX2__) || defined(__aarch64__)
+  const Vec f = fma(x, splat(kLog2eRest), fma(x, splat(kLog2e), -n));
+#else
+  // Without a fused multiply-add, ln 2 is split so that its product with n is exact.
+  const Vec f = (x - n * 0.693359375f + n * 2.12194440e-4f) * kLog2e;
+#endif
+  // 2^n itself may not be a float, so it is applied in two halves.
+  const Vec half = fma(n, splat(0.5f), splat(kRounder));
+  const Vec rest = n - (half - kRounder) + kRounder;
+  return exp2_fraction(f) * power_of_two(half) * power_of_two(rest);
+}
+
+}  // namespace
+}  // namespace opfuse::simd

@@ -1,0 +1,135 @@
+// Shared by the operators that turn G, the gradient of a head's logits, into those of its operands.
+// G exists one block at a time, and every sum has a fixed order, whatever the thread count.
+#pragma once
+
+#include <numeric>
+
+#include "_statistics/head.h"
+
+namespace opfuse {
+
+using simd::kTileClasses;
+using simd::kTileTokens;
+
+constexpr int64_t kBlockClasses = 6 * kTileClasses;
+// Both products put the hidden size on the lanes, this much at a time.
+constexpr int64_t kStrip = kTileTokens;
+
+struct Span {
+  int64_t first, count;
+};
+
+// sums[rows][width] += left[rows][depth] * right[depth][width], in float32 tiles.
+class Product {
+ public:
+  Product(int64_t width, int64_t most_depth)
+      : width_(width), strips_(ceil_div(width, kStrip)), right_(strips_ * kStrip * most_depth) {}
+
+  // Takes these rows of `matrix` as the right factor.
+  void set_right(const Context& context, const Tensor& matrix, Span rows) {
+    if (rows.first == first_row_) return;
+    first_row_ = rows.first, depth_ = rows.count;
+    context.parallel_for(width_, kStrip, [&](int64_t begin, int64_t end) {
+      simd::loops_for<simd::MatrixLoops>(matrix.dtype)
+          .pack_columns(matrix.at(rows.first * width_ + begin), width_, end - begin, depth_, right_.get() + begin * depth_);
+    });
+  }
+
+  int64_t tasks(int64_t rows) const { return ceil_div(rows, kTileClasses) * strips_; }
+
+  void add(int64_t task, const float* left, int64_t rows, float* sums) const {
+    const int64_t first = task / strips_ * kTileClasses, begin = task % strips_ * kStrip;
+    const int64_t lanes = std::min(kStrip, width_ - begin);
+    const Scratch scratch(Head::kTileSize);
+    const simd::Tile tile{scratch.get(), std::min(kTileClasses, rows - first), std::max(lanes, simd::kMinLanes)};
+    simd::loops_for<simd::MatrixLoops>(DType::kFloat32)
+        .project(tile, right_.get() + begin * depth_, depth_, left + first * depth_, nullptr);
+    for (int64_t row = 0; row < tile.classes; ++row) {
+      float* target = sums + (first + row) * width_ + begin;
+      for (int64_t lane = 0; lane < lanes; ++lane) target[lane] += tile.logits[row * kTileTokens + lane];
+    }
+  }
+
+ private:
+  const int64_t width_, strips_;
+  const Scratch right_;
+  int64_t first_row_ = -1, depth_ = 0;
+};
+
+// Where one block's results are added: at its first token or class. Null for what is not wanted.
+struct Sums {
+  float *input, *weight, *bias;
+};
+
+// Gives the tile of G that starts at a token and a class. It may use the storage for it.
+using TileSource = std::function<simd::Tile(int64_t token, int64_t column, float* storage)>;
+
+class Backward {
+ public:
+  Backward(const Context& context, const Tensor& input, const Tensor& weight, int64_t most_tokens,
+           bool wants_input, bool wants_weight)
+      : context_(context), input_(input), weight_(weight),
+        most_classes_(std::min(kBlockClasses, weight.shape[0])),
+        by_class_(most_tokens * most_classes_), by_token_(wants_input * most_tokens * most_classes_),
+        to_input_(wants_input * input.shape[1], most_classes_), to_weight_(wants_weight * input.shape[1], most_tokens) {}
+
+  void add(Span tokens, Span classes, const TileSource& source, Sums sums) {
+    lay_out(tokens, classes, source, sums.weight || sums.bias ? by_class_.get() : nullptr,
+            sums.input ? by_token_.get() : nullptr);
+    to_input_.set_right(context_, weight_, classes);
+    to_weight_.set_right(context_, input_, tokens);
+    const int64_t long_tasks = to_input_.tasks(tokens.count);
+    context_.parallel_for(long_tasks + to_weight_.tasks(classes.count), 1, [&](int64_t task, int64_t) {
+      if (task < long_tasks) return to_input_.add(task, by_token_.get(), tokens.count, sums.input);
+      to_weight_.add(task - long_tasks, by_class_.get(), classes.count, sums.weight);
+    });
+    context_.parallel_for(sums.bias ? classes.count : 0, kTileClasses, [&](int64_t begin, int64_t end) {
+      for (int64_t c = begin; c < end; ++c) {
+        const float* row = by_class_.get() + c * tokens.count;
+        sums.bias[c] += std::reduce(row, row + tokens.count, 0.0);
+      }
+    });
+  }
+
+ private:
+  // Writes the block in the layouts that the two products read.
+  void lay_out(Span tokens, Span classes, const TileSource& source, float* by_class, float* by_token) const {
+    const int64_t across = ceil_div(tokens.count, kTileTokens);
+    context_.parallel_for(across * ceil_div(classes.count, kTileClasses), 1, [&](int64_t task, int64_t) {
+      const int64_t token = task % across * kTileTokens, column = task / across * kTileClasses;
+      const Scratch scratch(Head::kTileSize);
+      const simd::Tile tile = source(tokens.first + token, classes.first + column, scratch.get());
+      for (int64_t c = 0; by_class && c < tile.classes; ++c) {
+        std::copy_n(tile.logits + c * kTileTokens, tile.tokens, by_class + (column + c) * tokens.count + token);
+      }
+      // Bands of classes, so that the tile's cache lines are read while they are in L1.
+      for (int64_t band = 0; by_token && band < tile.classes; band += 32) {
+        for (int64_t t = 0; t < tile.tokens; ++t) {
+          float* row = by_token + (token + t) * classes.count + column;
+          for (int64_t c = band; c < std::min(band + 32, tile.classes); ++c) row[c] = tile.logits[c * kTileTokens + t];
+        }
+      }
+    });
+  }
+
+  const Context& context_;
+  const Tensor input_, weight_;
+  const int64_t most_classes_;
+  const Scratch by_class_, by_token_;
+  Product to_input_, to_weight_;
+};
+
+// Turns a tile of logits into softmax * grad. The three arrays start at the tile's first token.
+inline void scale_softmax(const simd::Tile& tile, const float* max, const float* sum, const float* grad) {
+  float maxima[kTileTokens] = {}, factors[kTileTokens] = {};
+  for (int64_t token = 0; token < tile.tokens; ++token) maxima[token] = max[token], factors[token] = grad[token] / sum[token];
+  simd::statistics_loops().exponentiate(tile, maxima, factors);
+}
+
+// The tile's entry for one token's label, or null if another tile has it.
+inline float* entry_at(const simd::Tile& tile, int64_t first_class, int64_t token, int64_t label) {
+  const bool is_here = label >= first_class && label < first_class + tile.classes;
+  return is_here ? tile.logits + (label - first_class) * kTileTokens + token : nullptr;
+}
+
+}  // namespace opfuse

@@ -1,0 +1,48 @@
+#include "_kernels/matrix/loops.h"
+#include "checking.h"
+
+void check_head(DType dtype, int64_t tokens, int64_t depth, int64_t classes, bool biased) {
+  Buffer input(dtype, tokens * depth), weight(dtype, classes * depth), bias(dtype, classes);
+  std::vector<float> packed(packed_size(tokens, depth)), logits(kTileClasses * kTileTokens);
+  const Tile tile{logits.data(), classes, tokens};
+  loops_for<MatrixLoops>(dtype).pack(input.data(), tokens, depth, packed.data());
+  loops_for<MatrixLoops>(dtype).project(tile, packed.data(), depth, weight.data(), biased ? bias.data() : nullptr);
+  for (int64_t t = 0; t < tokens; ++t) {
+    for (int64_t c = 0; c < classes; ++c) {
+      double exact = biased ? bias[c] : 0, size = std::abs(exact);
+      for (int64_t k = 0; k < depth; ++k) {
+        const double term = input[t * depth + k] * weight[c * depth + k];
+        exact += term;
+        size += std::abs(term);
+      }
+      expect(std::abs(logits[c * kTileTokens + t] - exact) <= 1e-6 * size, "project", dtype, tokens);
+    }
+  }
+}
+
+// The gradient's products: a tile of rows by the columns of a matrix.
+void check_columns(DType dtype, int64_t lanes, int64_t depth) {
+  const int64_t rows = 7, stride = lanes + 3;
+  Buffer left(DType::kFloat32, rows * depth), right(dtype, (depth - 1) * stride + lanes);
+  std::vector<float> packed(packed_size(lanes, depth)), out(kTileClasses * kTileTokens);
+  const Tile tile{out.data(), rows, std::max(lanes, kMinLanes)};
+  loops_for<MatrixLoops>(dtype).pack_columns(right.data(), stride, lanes, depth, packed.data());
+  loops_for<MatrixLoops>(DType::kFloat32).project(tile, packed.data(), depth, left.data(), nullptr);
+  for (int64_t r = 0; r < rows; ++r) {
+    for (int64_t lane = 0, i = r * kTileTokens; lane < lanes; ++lane, ++i) {
+      double exact = 0;
+      for (int64_t k = 0; k < depth; ++k) exact += left[r * depth + k] * right[k * stride + lane];
+      expect(std::abs(out[i] - exact) < 1e-5 * depth, "pack_columns", dtype, lanes);
+    }
+  }
+}
+
+void check_matrix() {
+  for (DType dtype : kFloatTypes) {
+    for (int64_t tokens : {1, 2, 3, 4, 5, 9, 17, 33}) {
+      for (int64_t depth : {0, 1, 21, 512, 1031}) check_head(dtype, tokens, depth, 13, tokens % 2);
+    }
+    for (int64_t lanes : {1, 4, 8, 19, 33, 64}) check_columns(dtype, lanes, 21);
+    check_head(dtype, kTileTokens, 5, kTileClasses, true);
+  }
+}
