@@ -17,9 +17,10 @@ from opfuse.core.building import provenance
 from opfuse.core.graph import graphs
 from opfuse.core.inference import infer, interface
 from opfuse.core.io import stash
-from opfuse.core.operators.operator import DOMAIN, fused_nodes
+from opfuse.core.operators.operator import fused_nodes
 from opfuse.core.rules import bodies
 from opfuse.core.rules.driver import Driver
+from opfuse.core.rules.inlining import Inlining
 from opfuse.hardware.targets import find_target
 from opfuse.report import recording
 from opfuse.report.report import Fusion, Miss, Report, Verdict
@@ -68,19 +69,15 @@ def _reason_to_leave(model: ir.Model) -> str | None:
     return None
 
 
-def _function_notes(model: ir.Model, root_types: set[str]) -> list[str]:
-    names = [
-        function.name
-        for function in model.functions.values()
-        if function.domain != DOMAIN and any(graphs.is_op(node, *root_types) for node in function)
-    ]
-    if not names:
-        return []
-    shown = ", ".join(dict.fromkeys(names[:5])) + (", ..." if len(names) > 5 else "")
-    return [
-        f"Local functions are kept as they are ({shown}), since their shapes differ from call to call. "
-        "To fuse inside them, inline them first with onnx.inliner."
-    ]
+def _function_notes(left: Mapping[ir.Function, str]) -> list[str]:
+    names: dict[str, list[str]] = {}
+    for function, reason in left.items():
+        names.setdefault(reason, []).append(function.name)
+    notes = []
+    for reason, (first, *others) in names.items():
+        more = f" and {len(others)} more" if others else ""
+        notes.append(f"Sites are not fused inside the local function '{first}'{more}: {reason}.")
+    return notes
 
 
 def rewrite(
@@ -90,6 +87,7 @@ def rewrite(
     plugins.load_installed()
     chosen, rules = find_target(target), all_passes.select(passes, skip)
     before = count_operators(model)
+    inlining = Inlining(model)
     progress.step("Inferring shapes")
     stale = infer(model)
     fused_nodes(model.graph)  # refuses illegal ones
@@ -98,14 +96,17 @@ def rewrite(
     misses: list[Miss] = []
     if reason := _reason_to_leave(model):
         notes = [reason]
+        inlining.close(is_edited=False)
     else:
-        notes = _function_notes(model, {op_type for rule in rules for op_type in rule.pattern.root_types})
+        notes = _function_notes(inlining.left)
         for value in stale:
             value.type = value.shape = None  # a runtime would believe it
         driver.run(rules)
         if driver.origins:
             provenance.write(model, [*provenance.read(model), *driver.origins])
-        misses = [recording.miss(*each) for each in driver.declined] + chosen.lower(model)
+        misses = [recording.miss(*each) for each in driver.declined]
+        inlining.close(is_edited=bool(fusions))
+        misses += chosen.lower(model)
     if chosen.chip and chosen.chip.advice:
         notes.append(f"{chosen.name} ({chosen.chip.family}) has no fused operator: {chosen.chip.advice}.")
     bodies.attach_functions(model)

@@ -9,6 +9,7 @@ from opfuse.core import io
 from opfuse.core.graph import dims, graphs
 from opfuse.core.inference import infer
 from opfuse.core.inference.declarations import declared
+from opfuse.core.rules.inlining import Inlining, has_local_functions
 from opfuse.verification.comparison import Tolerance
 from opfuse.verification.diff import Diff, paired_inputs
 from opfuse.verification.reach import narrowest_on_path
@@ -31,6 +32,20 @@ def _fixed_sizes(original: ir.Model, fused: ir.Model) -> dict[str, int]:
     }
 
 
+def _inlined(model: ir.Model) -> ir.Model | None:
+    """The model without its local functions. None if it has some and cannot be copied."""
+    if not has_local_functions(model):
+        return model
+    try:
+        copy = model.clone()
+    except RuntimeError:  # a subgraph returns a value that it does not compute
+        return None
+    copy.meta.update(model.meta)
+    Inlining(copy).drop_uncalled()
+    infer(copy)
+    return copy
+
+
 class Pair:
     def __init__(
         self,
@@ -39,8 +54,14 @@ class Pair:
         tolerance: Tolerance,
         backends: Sequence[str] = ("native",),
     ) -> None:
-        self.source, self.fused, self.tolerance, self.backends = source, fused, tolerance, backends
+        self.source, self.tolerance, self.backends = source, tolerance, backends
+        # Whole models run as they are stored. Sites are found and cut with the local functions inlined.
+        self.stored = fused
         self.original = io.load(source)
+        if (inlined := _inlined(fused)) is not None:
+            Inlining(self.original).drop_uncalled()
+            fused = inlined
+        self.fused = fused
         # The original's dynamic dimensions that the fused model has fixed.
         self.fixed_sizes = _fixed_sizes(self.original, fused)
         infer(self.original, self.fixed_sizes)

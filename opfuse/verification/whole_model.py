@@ -92,7 +92,7 @@ def compare_models(pair: Pair, given: Feed | None, stand_in: Run | None = None) 
         case = cases[0]
         try:
             run = stand_in or functools.partial(
-                Runner.of(io.serialize(pair.fused), backend).run, seconds=patience
+                Runner.of(io.serialize(pair.stored), backend).run, seconds=patience
             )
             for case in cases:
                 actual = run(case.feed)
