@@ -2,17 +2,16 @@
 
 import onnx_ir as ir
 
+from opfuse.chip_families import Family
 from opfuse.core.building.builder import Builder
 from opfuse.core.graph import dims
 from opfuse.core.graph.dims import Dim
-from opfuse.core.graph.facts import BFLOAT16, FLOAT16, FLOAT32, Facts, dtype_of
-from opfuse.core.operators.operator import Family, require
+from opfuse.core.graph.facts import BFLOAT16, FLOAT16, FLOAT32, Facts
+from opfuse.core.operators.operator import require
 
 HEAD_CHIPS = {family: {"T": (FLOAT16, BFLOAT16)} for family in (Family.A2, Family.A3)}
 # How many logits the NumPy implementations hold.
 LOGITS_AT_ONCE = 1 << 22
-# A key in the `meta` of a Gemm whose operands are float32 only because `project` cast them.
-WIDENED_HEAD = "opfuse.widened_head"
 
 
 def head_sizes(hidden: Facts, weight: Facts, bias: Facts | None) -> tuple[Dim, Dim]:
@@ -35,10 +34,7 @@ def head_sizes(hidden: Facts, weight: Facts, bias: Facts | None) -> tuple[Dim, D
 
 def project(b: Builder, hidden: ir.Value, weight: ir.Value, bias: ir.Value | None) -> ir.Value:
     """The float32 logits."""
-    wide = [b.cast(each, FLOAT32) for each in (hidden, weight, bias) if each is not None]
-    logits = b.Gemm(*wide, transB=1)
-    b.nodes[-1].meta[WIDENED_HEAD] = dtype_of(hidden) != FLOAT32
-    return logits
+    return b.in_float32("Gemm", hidden, weight, bias, transB=1)
 
 
 def through_head(b: Builder, of_logits: ir.Value, hidden: ir.Value, weight: ir.Value) -> list[ir.Value]:

@@ -1,117 +1,124 @@
 """Eager calls to the fused operators: NumPy arrays in and out, checked as Ascend checks them.
 
-bfloat16 arrays use `ml_dtypes.bfloat16`.
+Every registered operator has one, under its name in snake case. bfloat16 arrays use `ml_dtypes.bfloat16`.
 """
 
-import numpy as np
-import numpy.typing as npt
+import inspect
+import keyword
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
 
-from opfuse.core.graph.facts import Array
-from opfuse.custom_ops.cross_entropy_loss import CROSS_ENTROPY_LOSS
-from opfuse.custom_ops.linear_cross_entropy_loss_grad import LINEAR_CROSS_ENTROPY_LOSS_GRAD
-from opfuse.custom_ops.linear_online_max_sum import LINEAR_ONLINE_MAX_SUM
-from opfuse.custom_ops.online_max_sum import ONLINE_MAX_SUM, WHOLE_VOCABULARY
-from opfuse.custom_ops.scale import SCALE
+import numpy as np
+import onnx_ir as ir
+
+from opfuse import plugins
+from opfuse.core.graph.facts import BOOL, FLOAT32, Array
+from opfuse.core.operators.operator import OPERATORS, Operand, Operator
 from opfuse.errors import OpfuseError
 
-__all__ = [
-    "fused_cross_entropy_loss_with_max_sum",
-    "fused_linear_cross_entropy_loss_grad",
-    "fused_linear_online_max_sum",
-    "online_max_sum",
-    "scale",
-]
+_REQUIRED = inspect.Parameter.empty
+# By operator name, with the record that each was made from.
+_calls: dict[str, tuple[Operator, Callable[..., Any]]] = {}
 
 
-def _array(data: npt.ArrayLike | None, plain_dtype: npt.DTypeLike | None = np.float32) -> Array | None:
-    """Arrays keep their dtype; Python numbers and lists take `plain_dtype`."""
-    try:
-        return None if data is None else np.asarray(data, None if hasattr(data, "dtype") else plain_dtype)
-    except (TypeError, ValueError) as error:
-        raise OpfuseError(f"expected an array of numbers: {error}") from error
+def _python_name(name: str) -> str:
+    snake = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name).lower()
+    return f"{snake}_" if keyword.iskeyword(snake) else snake
 
 
-def scale(
-    x: npt.ArrayLike,
-    scale: npt.ArrayLike,
-    bias: npt.ArrayLike | None = None,
-    axis: int = 1,
-    num_axes: int = 1,
-    scale_from_blob: bool = True,
-) -> Array:
-    """`x * scale + bias`, with scale and bias lying along x's axes from `axis` on."""
-    data = _array(x)
-    operands = (_array(each, None if data is None else data.dtype) for each in (scale, bias))
-    return SCALE(data, *operands, axis=axis, num_axes=num_axes, scale_from_blob=scale_from_blob)[0]
+def _parameters(operator: Operator) -> dict[str, inspect.Parameter]:
+    """The call's parameters in order, by the record's names for them."""
+    defaults: dict[str, Any] = {}
+    for slot in operator.inputs:
+        if not slot.placeholder:
+            defaults[slot.name] = None if slot.optional else _REQUIRED
+    for attribute in operator.attributes:
+        defaults[attribute.name] = _REQUIRED if attribute.required else attribute.default
+    names = [name for name in operator.eager_order if name in defaults]
+    names += [name for name in defaults if name not in names]
+    names.sort(key=lambda name: defaults[name] is not _REQUIRED)
+
+    parameters: dict[str, inspect.Parameter] = {}
+    for name in names:
+        spelled = _python_name(name)
+        while any(spelled == each.name for each in parameters.values()):  # as for x and X
+            spelled += "_"
+        parameters[name] = inspect.Parameter(
+            spelled, inspect.Parameter.POSITIONAL_OR_KEYWORD, default=defaults[name]
+        )
+    return parameters
 
 
-def fused_cross_entropy_loss_with_max_sum(
-    logits_max: npt.ArrayLike,
-    sum_exp_logits: npt.ArrayLike,
-    predicted_logits: npt.ArrayLike,
-    vocab_parallel_logits: npt.ArrayLike | None = None,
-    label_smoothing: float = 0.0,
-) -> tuple[Array, Array | None]:
-    """The loss of each row, and the softmax of the logits if they are given."""
-    operands = logits_max, sum_exp_logits, predicted_logits, None, None, vocab_parallel_logits
-    loss, *softmax = CROSS_ENTROPY_LOSS(*map(_array, operands), label_smoothing=label_smoothing)
-    return loss, softmax[0] if softmax else None
+def _plain_dtype(operator: Operator, slot: Operand) -> np.dtype[Any] | None:
+    """The dtype for Python numbers and lists, or None for NumPy's choice."""
+    if isinstance(slot.dtype, ir.DataType):
+        return slot.dtype.numpy()
+    allowed = operator.types[slot.dtype]
+    if FLOAT32 in allowed:
+        return FLOAT32.numpy()
+    if BOOL in allowed:
+        return BOOL.numpy()
+    return allowed[0].numpy() if len(allowed) == 1 else None
 
 
-def online_max_sum(
-    logits: npt.ArrayLike,
-    target: npt.ArrayLike,
-    vocab_start_index: int = 0,
-    vocab_end_index: int = WHOLE_VOCABULARY,
-) -> tuple[Array, Array, Array]:
-    """Each row's maximum, sum of `exp(logit - max)`, and target logit minus the maximum."""
-    maximum, total, predicted = ONLINE_MAX_SUM(
-        _array(logits),
-        _array(target, None),
-        vocab_start_index=vocab_start_index,
-        vocab_end_index=vocab_end_index,
-    )
-    return maximum, total, predicted
+def _arrays(operator: Operator, given: Mapping[str, Any]) -> list[Array | None]:
+    """Arrays keep their dtype. Python numbers and lists follow an earlier input of the same type."""
+    arrays: list[Array | None] = []
+    earlier: dict[ir.DataType | str, np.dtype[Any]] = {}
+    for slot in operator.inputs:
+        data = given.get(slot.name)
+        if data is None:
+            arrays.append(None)
+            continue
+        dtype = None if hasattr(data, "dtype") else earlier.get(slot.dtype, _plain_dtype(operator, slot))
+        try:
+            array = np.asarray(data, dtype)
+        except (TypeError, ValueError, OverflowError) as error:
+            raise OpfuseError(f"expected an array of numbers: {error}") from error
+        earlier.setdefault(slot.dtype, array.dtype)
+        arrays.append(array)
+    return arrays
 
 
-def fused_linear_online_max_sum(
-    input: npt.ArrayLike,
-    weight: npt.ArrayLike,
-    target: npt.ArrayLike,
-    vocab_start_index: int,
-    vocab_end_index: int,
-    vocab_parallel_logits_out_flag: bool = False,
-    bias: npt.ArrayLike | None = None,
-) -> tuple[Array, Array, Array, Array, Array, Array | None]:
-    """The statistics of `input @ weight.T + bias`, target_mask, masked_target, and the logits if asked for."""
-    maximum, total, predicted, mask, local, *logits = LINEAR_ONLINE_MAX_SUM(
-        _array(input),
-        _array(weight),
-        _array(target, None),
-        _array(bias),
-        vocab_start_index=vocab_start_index,
-        vocab_end_index=vocab_end_index,
-        vocab_parallel_logits_out_flag=vocab_parallel_logits_out_flag,
-    )
-    return maximum, total, predicted, mask, local, logits[0] if logits else None
+def _eager_call(operator: Operator) -> Callable[..., Any]:
+    parameters = _parameters(operator)
+    signature = inspect.Signature(list(parameters.values()))
+
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        bound = signature.bind(*arguments, **keywords).arguments
+        given = {name: bound.get(each.name, each.default) for name, each in parameters.items()}
+        attributes = {each.name: given[each.name] for each in operator.attributes}
+        results = operator(*_arrays(operator, given), **attributes)
+        absent = [None] * (len(operator.outputs) - len(results))
+        outputs = (*results, *absent)
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    call.__name__ = call.__qualname__ = _python_name(operator.name)
+    call.__doc__ = f"{operator.summary}\n\nReturns {', '.join(slot.name for slot in operator.outputs)}."
+    call.__signature__ = signature  # type: ignore[attr-defined]
+    return call
 
 
-def fused_linear_cross_entropy_loss_grad(
-    grad: npt.ArrayLike,
-    input: npt.ArrayLike,
-    weight: npt.ArrayLike,
-    target_mask: npt.ArrayLike,
-    masked_target: npt.ArrayLike,
-    logits_max: npt.ArrayLike | None = None,
-    sum_exp_logits: npt.ArrayLike | None = None,
-    softmax: npt.ArrayLike | None = None,
-    bias: npt.ArrayLike | None = None,
-) -> tuple[Array, Array, Array | None]:
-    """The gradients of a head's input, its weight, and its bias if it has one."""
-    of_input, of_weight, *of_bias = LINEAR_CROSS_ENTROPY_LOSS_GRAD(
-        *map(_array, (grad, input, weight)),
-        _array(target_mask, bool),
-        _array(masked_target, None),
-        *map(_array, (logits_max, sum_exp_logits, softmax, bias)),
-    )
-    return of_input, of_weight, of_bias[0] if of_bias else None
+def _by_python_name() -> dict[str, Operator]:
+    """Of two operators whose names come to the same, the first keeps it."""
+    return {_python_name(name): OPERATORS[name] for name in reversed(OPERATORS)}
+
+
+def __dir__() -> list[str]:
+    plugins.load_installed()
+    return sorted(_by_python_name())
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__all__":
+        return __dir__()
+    operator = _by_python_name().get(name)
+    if operator is None and not name.startswith("_"):
+        plugins.load_installed()
+        operator = _by_python_name().get(name)
+    if operator is None:
+        raise AttributeError(f"module 'opfuse.ops' has no attribute {name!r}")
+    if operator.name not in _calls or _calls[operator.name][0] is not operator:
+        _calls[operator.name] = operator, _eager_call(operator)
+    return _calls[operator.name][1]

@@ -15,7 +15,14 @@ from opfuse.core.graph.facts import FLOAT32, Array, Facts, dtype_name, set_facts
 from opfuse.core.graph.names import Names
 from opfuse.core.inference.declarations import declare
 from opfuse.core.operators.examples import example
-from opfuse.core.operators.operator import DOMAIN, DOMAIN_VERSION, OPERATORS, IllegalOperandsError, Operator
+from opfuse.core.operators.operator import (
+    DOMAIN,
+    DOMAIN_VERSION,
+    OPERATORS,
+    Case,
+    IllegalOperandsError,
+    Operator,
+)
 from opfuse.core.rules import bodies
 from opfuse.core.rules.editing import Editor
 from opfuse.errors import CheckFailedError, OpfuseError, did_you_mean
@@ -179,22 +186,29 @@ def _check_gradient(operator: Operator, inputs: _Inputs, attributes: Mapping[str
 def _generated(
     operator: Operator, attributes: Mapping[str, Any]
 ) -> Iterator[tuple[_Inputs, Mapping[str, Any]]]:
-    for dtypes in operator.combinations(operator.types):
-        like = [(dtype, _SHAPE) for dtype in dtypes[: len(operator.inputs)]]
-        try:
-            operator.check([Facts(dtype, shape) for dtype, shape in like], attributes)
-        except IllegalOperandsError as error:
-            raise OpfuseError(
-                f"pass {operator.name} some inputs, since generated ones do not suit it: {error}"
-            ) from error
-        yield example(operator, like, operator.complete(attributes))
+    for case in operator.cases or [Case([_SHAPE] * len(operator.inputs))]:
+        for dtypes in operator.combinations(operator.types):
+            try:
+                slots = zip(dtypes, operator.padded(case.shapes), strict=False)
+                like = [None if shape is None else (dtype, tuple(shape)) for dtype, shape in slots]
+                settings = operator.complete({**case.attributes, **attributes})
+                if not operator.cases:  # a case's shapes need only suit its `example`
+                    operator.check([Facts(*each) for each in like if each], settings)
+                arrays, settings = example(operator, like, settings)
+                operator.check([None if each is None else Facts.of_array(each) for each in arrays], settings)
+            except IllegalOperandsError as error:
+                raise OpfuseError(
+                    f"pass {operator.name} some inputs, since generated ones do not suit it: {error}"
+                ) from error
+            yield arrays, settings
 
 
 def check_op(operator: Operator | str, /, *inputs: Array | None, **attributes: Any) -> None:
     """Raise CheckFailedError unless the body, the NumPy function and the kernel agree, as far as each exists,
     and the gradient agrees with finite differences.
 
-    Without inputs, every dtype combination is tried on random ones of shape [3, 5]. The operator gets registered.
+    Without inputs, every dtype combination is tried on the record's cases, or else on random inputs of shape
+    [3, 5]. The operator gets registered.
     """
     plugins.load_installed()
     if isinstance(operator, str):

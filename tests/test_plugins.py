@@ -1,4 +1,3 @@
-import dataclasses
 import json
 import os
 import runpy
@@ -9,8 +8,7 @@ import onnx
 import pytest
 
 import opfuse
-from opfuse.core.graph.facts import BOOL, FLOAT16, FLOAT32, INT64
-from opfuse.core.operators.examples import example
+from opfuse.core.graph.facts import FLOAT16, FLOAT32
 from opfuse.core.operators.operator import OPERATORS
 from opfuse.plugins import Attribute, Operand, Operator, Var, op, register, rule
 from opfuse.testing import check_op
@@ -235,44 +233,6 @@ def test_a_body_with_numbers_and_another_operator():
     check_op(
         own(name="Twice", compute=lambda x: x * x + x * x, body=lambda b, x: b.Mul(2, b.fused(square, x)[0]))
     )
-
-
-def like(*shapes, dtype=FLOAT32):
-    return [(dtype, shape) if shape and type(shape[0]) is int else shape for shape in shapes]
-
-
-ROWS, SHARD = (INT64, (8,)), {"vocab_start_index": 1, "vocab_end_index": 5}
-
-
-@pytest.mark.parametrize(
-    ("name", "inputs", "attributes"),
-    [
-        ("Scale", like((2, 3, 4), (3,), (3,)), {}),
-        ("Scale", like((2, 3, 4), (3, 4), None, dtype=FLOAT16), {"num_axes": -1}),
-        ("Scale", like((2, 3), (1, 1), (1, 1)), {"num_axes": 0}),
-        ("Scale", like((2, 3), (1,), (1,)), {"scale_from_blob": False}),
-        ("OnlineMaxSum", like((8, 5), ROWS), {}),
-        ("OnlineMaxSum", like((8, 5), ROWS), SHARD),
-        ("FusedCrossEntropyLossWithMaxSum", like((8,), (8,), (8,), None, None, (8, 5)), {}),
-        ("FusedLinearOnlineMaxSum", like((8, 3), (5, 3), ROWS, (5,)), SHARD),
-        (
-            "FusedLinearCrossEntropyLossGrad",
-            like((8,), (8, 3), (5, 3), (BOOL, (8,)), ROWS, (8,), (8,), None, (5,)),
-            {},
-        ),
-    ],
-)
-def test_check_op_on_opfuses_own(name, inputs, attributes):
-    arrays, attributes = example(OPERATORS[name], inputs, attributes)
-    check_op(name, *arrays, **attributes)
-    broken = dataclasses.replace(
-        OPERATORS[name],
-        compute=lambda *a, f=OPERATORS[name].compute, **k: [2 * y for y in f(*a, **k)],
-        name="Own",
-        built_in=False,
-    )
-    with pytest.raises(opfuse.CheckFailedError):
-        check_op(broken, *arrays, **attributes)
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,15 @@
-"""The few steps in which statistics are shifted and merged, so that one formula serves ONNX and PyTorch."""
+"""The few steps in which statistics are shifted and merged, so that one formula serves ONNX, NumPy and PyTorch."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
+import numpy as np
 import onnx_ir as ir
 
 from opfuse.core.building.adjoints import only_where
 from opfuse.core.building.builder import Builder
+from opfuse.core.graph.facts import Array
 
 T = TypeVar("T")
 
@@ -24,6 +26,18 @@ class Arithmetic(Generic[T]):
     # These two reduce [shards, rows] to [rows].
     max_of_shards: Callable[[T], T]
     sum_of_shards: Callable[[T], T]
+
+
+IN_NUMPY: Arithmetic[Array] = Arithmetic(
+    add=np.add,
+    subtract=np.subtract,
+    multiply=np.multiply,
+    exp=np.exp,
+    at_least=np.maximum,
+    only_where=lambda condition, values: np.where(condition, values, 0),
+    max_of_shards=lambda values: values.max(axis=0),
+    sum_of_shards=lambda values: values.sum(axis=0),
+)
 
 
 def in_nodes(b: Builder) -> Arithmetic[ir.Value]:

@@ -8,8 +8,9 @@ from opfuse.core.building.builder import Builder
 from opfuse.core.graph import dims
 from opfuse.core.graph.dims import Shape
 from opfuse.core.graph.facts import FLOAT32, FLOAT_TYPES, Array, Facts, dtype_of
-from opfuse.core.operators.operator import Attribute, Family, Operand, Operator, register, require
+from opfuse.core.operators.operator import Attribute, Case, Operand, Operator, register, require
 from opfuse.core.operators.shifts import STEADY, Drift, ShiftRule
+from opfuse.custom_ops.cross_entropy_loss import ascend
 
 
 def infer(
@@ -120,14 +121,14 @@ CROSS_ENTROPY_LOSS = register(
             Operand("logits_max", FLOAT32),
             Operand("sum_exp_logits", FLOAT32),
             Operand("predicted_logits", FLOAT32),
-            Operand("input", FLOAT32, optional=True),
-            Operand("weight", FLOAT32, optional=True),
+            Operand("input", FLOAT32, optional=True, placeholder=True),
+            Operand("weight", FLOAT32, optional=True, placeholder=True),
             Operand("vocab_parallel_logits", "T", optional=True),
         ),
         outputs=(Operand("loss", FLOAT32), Operand("softmax_logits", FLOAT32, optional=True)),
         attributes=(Attribute("label_smoothing", 0.0),),
         types={"T": FLOAT_TYPES},
-        chips={Family.A2: {}, Family.A3: {}, Family.ASCEND_950: {}},
+        chips=ascend.CHIPS,
         infer=infer,
         body=body,
         compute=compute,
@@ -135,9 +136,8 @@ CROSS_ENTROPY_LOSS = register(
         built_in=True,
         example=example,
         shift=ShiftRule(passes_on=drifts),
-        aclnn_order=(
-            *("logits_max", "sum_exp_logits", "predicted_logits", "label_smoothing"),
-            *("input", "weight", "vocab_parallel_logits", "loss", "softmax_logits"),
-        ),
+        aclnn_order=ascend.ACLNN_ORDER,
+        tiling=ascend.plan,
+        cases=(Case([(8,), (8,), (8,), None, None, (8, 5)]),),
     )
 )

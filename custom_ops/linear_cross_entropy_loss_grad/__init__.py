@@ -3,13 +3,11 @@
 With G = (softmax - one-hot of the unmasked targets) * grad, they are G @ weight, G.T @ input and G's column sums.
 """
 
-from collections.abc import Iterable
-
 import numpy as np
 import onnx_ir as ir
 
 from opfuse.core.building.builder import Builder
-from opfuse.core.graph import dims, graphs
+from opfuse.core.graph import dims
 from opfuse.core.graph.dims import Shape
 from opfuse.core.graph.facts import (
     BOOL,
@@ -23,8 +21,8 @@ from opfuse.core.graph.facts import (
     dtype_of,
 )
 from opfuse.core.operators.operator import (
-    DOMAIN,
     Attribute,
+    Case,
     IllegalOperandsError,
     Operand,
     Operator,
@@ -143,15 +141,6 @@ def compute(
     return [of_hidden.astype(hidden.dtype, copy=False), of_weight, *([] if bias is None else [of_bias])]
 
 
-def skip_unread_gradients(nodes: Iterable[ir.Node]) -> None:
-    """The kernel leaves out a whole matrix product for each output that has no name."""
-    for node in nodes:
-        if (node.domain, node.op_type) == (DOMAIN, LINEAR_CROSS_ENTROPY_LOSS_GRAD.name):
-            for value in node.outputs:
-                if not graphs.is_used(value):
-                    value.name = ""
-
-
 def example(
     random: np.random.Generator,
     grad: Array,
@@ -215,6 +204,16 @@ LINEAR_CROSS_ENTROPY_LOSS_GRAD = register(
         aclnn_order=(
             *("grad", "input", "weight", "target_mask", "masked_target", "label_smoothing"),
             *("logits_max", "sum_expLogits", "softmax", "input_grad_out", "weight_grad_out"),
+        ),
+        # Each of its outputs is a whole matrix product.
+        skips_unnamed_outputs=True,
+        eager_order=(
+            *("grad", "input", "weight", "target_mask", "masked_target"),
+            *("logits_max", "sum_expLogits", "softmax", "bias", "label_smoothing"),
+        ),
+        cases=(
+            Case([(8,), (8, 3), (5, 3), (8,), (8,), (8,), (8,), None, (5,)]),
+            Case([(8,), (8, 3), (5, 3), (8,), (8,), None, None, (8, 5)]),
         ),
     )
 )

@@ -3,9 +3,8 @@
 import numpy as np
 import onnx_ir as ir
 
-from opfuse.core.building.adjoints import add_in_columns, filled, only_where
 from opfuse.core.building.builder import Builder
-from opfuse.core.graph import dims, graphs
+from opfuse.core.graph import dims
 from opfuse.core.graph.dims import Shape
 from opfuse.core.graph.facts import (
     FLOAT32,
@@ -16,19 +15,26 @@ from opfuse.core.graph.facts import (
     Facts,
     dtype_of,
 )
-from opfuse.core.operators.operator import Attribute, FusedNode, Operand, Operator, register, require
-from opfuse.core.operators.shifts import Drift, ShiftRule
+from opfuse.core.operators.operator import (
+    Attribute,
+    Case,
+    Indices,
+    Operand,
+    Operator,
+    register,
+    require,
+)
+from opfuse.core.operators.shifts import ShiftRule
 from opfuse.custom_ops import _statistics, online_max_sum
-from opfuse.custom_ops._head import HEAD_CHIPS, LOGITS_AT_ONCE, through_head
-from opfuse.custom_ops._head import WIDENED_HEAD as WIDENED_HEAD
+from opfuse.custom_ops._head import HEAD_CHIPS, LOGITS_AT_ONCE
 from opfuse.custom_ops._head import head_sizes as head_sizes
 from opfuse.custom_ops._head import project as project
 from opfuse.custom_ops._statistics.labels import checked_labels as checked_labels
-from opfuse.custom_ops._statistics.labels import locate, owns_every_label
-from opfuse.custom_ops.linear_cross_entropy_loss_grad import LINEAR_CROSS_ENTROPY_LOSS_GRAD
+from opfuse.custom_ops._statistics.labels import locate
+from opfuse.custom_ops._statistics.labels import owns_every_label as owns_every_label
+from opfuse.custom_ops.linear_online_max_sum import ascend, cpu, gradient
 from opfuse.custom_ops.online_max_sum import compute as row_statistics
 
-MAX_HIDDEN_ON_CHIPS = 65534
 _STATISTIC_COUNT = len(_statistics.STATISTICS)
 
 
@@ -55,14 +61,6 @@ def infer(
     )
     shapes: list[Shape] = [(rows,), (rows,), (rows,), (dims.divide(rows + 7, 8),), (rows,)]
     return [*shapes, (rows, classes)] if vocab_parallel_logits_out_flag else shapes
-
-
-def chip_limits(hidden: Facts, *_: Facts | None, **__: int) -> None:
-    size = hidden.shape[1] if hidden.shape else None
-    require(
-        not isinstance(size, int) or size <= MAX_HIDDEN_ON_CHIPS,
-        f"the hidden size is {MAX_HIDDEN_ON_CHIPS} at most",
-    )
 
 
 def _packed_bits(b: Builder, flags: ir.Value) -> ir.Value:
@@ -123,53 +121,8 @@ def compute(
     return [*statistics, np.packbits(outside, bitorder="little"), local, *kept]
 
 
-def bprop(
-    b: Builder,
-    hidden: ir.Value,
-    weight: ir.Value,
-    target: ir.Value,
-    bias: ir.Value | None,
-    out: list[ir.Value],
-    dout: list[ir.Value | None],
-    *,
-    max_cancels: bool = False,
-    **shard: int,
-) -> list[ir.Value | None]:
-    """`max_cancels` says that the result is proven not to depend on the shift; only then are no logits held."""
-    maximum, total, _, _, column, _ = out
-    of_max, of_total, of_predicted = (each or filled(b, 0, total, FLOAT32) for each in dout[:3])
-    owned, _ = locate(b, target, shard["vocab_start_index"], shard["vocab_end_index"])
-    # The operator gives (exp(logits - max) / sum - one-hot) * grad. For a plain loss, these are its own grad and sum.
-    has_no_target = b.Equal(of_predicted, b.like(0, total))
-    grad = b.Where(has_no_target, of_total, b.Neg(of_predicted))
-    divisor = b.Where(has_no_target, b.like(1, total), b.Div(grad, of_total))
-    operands = (
-        b.Or(has_no_target, b.Not(owned)),
-        column,
-        _statistics.shift_for(b, maximum),
-        divisor,
-        None,
-        bias,
-    )
-    results = list(b.fused(LINEAR_CROSS_ENTROPY_LOSS_GRAD, grad, hidden, weight, *operands))
-
-    of_logits = dout[5] and b.cast(dout[5], FLOAT32)
-    if not max_cancels:
-        logits = project(b, hidden, weight, bias)
-        share = online_max_sum.gradient_of_max(
-            b, total, [of_max, of_total, only_where(b, owned, of_predicted)]
-        )
-        largest = b.ArgMax(logits, axis=1, keepdims=0)
-        of_logits = add_in_columns(b, of_logits or filled(b, 0, logits, FLOAT32), largest, share)
-    if of_logits is not None:
-        parts = zip(results, through_head(b, of_logits, hidden, weight), strict=False)
-        results = [b.cast(b.Add(b.cast(fused, FLOAT32), rest), dtype_of(hidden)) for fused, rest in parts]
-    return [results[0], results[1], None, bias and results[2]]
-
-
-def drifts(fused: FusedNode) -> list[Drift | None]:
-    start, end = fused.attributes["vocab_start_index"], fused.attributes["vocab_end_index"]
-    return _statistics.drifts(owns_every_label(graphs.operand(fused.node, 2), start, end))
+def indices(*_: Facts | None, **shard: int) -> list[Indices | None]:
+    return [None, None, Indices(owned=range(shard["vocab_start_index"], shard["vocab_end_index"])), None]
 
 
 def example(
@@ -213,16 +166,21 @@ LINEAR_ONLINE_MAX_SUM = register(
         infer=infer,
         body=body,
         compute=compute,
-        bprop=bprop,
+        bprop=gradient.bprop,
         built_in=True,
         min_opset=11,
-        shift=ShiftRule(starts=drifts, cost="holds its logits"),
-        chip_limits=chip_limits,
+        shift=ShiftRule(starts=gradient.drifts, cost="holds its logits"),
+        chip_limits=ascend.chip_limits,
         example=example,
-        aclnn_order=(
+        aclnn_order=ascend.ACLNN_ORDER,
+        tiling=ascend.plan,
+        cpu_objection=cpu.objection,
+        plain_nodes=cpu.plain_nodes,
+        indices=indices,
+        eager_order=(
             *("input", "weight", "target", "vocab_start_index", "vocab_end_index"),
-            *("logits_max_local", "sum_exp_logits_local", "predicted_logits_local"),
-            *("target_mask", "masked_target", "vocab_parallel_logits_out"),
+            *("vocab_parallel_logits_out_flag", "bias"),
         ),
+        cases=(Case([(8, 3), (5, 3), (8,), (5,)], {"vocab_start_index": 1, "vocab_end_index": 5}),),
     )
 )

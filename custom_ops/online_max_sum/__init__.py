@@ -16,8 +16,10 @@ from opfuse.core.graph.dims import Shape
 from opfuse.core.graph.facts import FLOAT32, FLOAT_TYPES, INT64, LABEL_TYPES, Array, Facts, dtype_of
 from opfuse.core.operators.operator import (
     Attribute,
+    Case,
     FusedNode,
     IllegalOperandsError,
+    Indices,
     Operand,
     Operator,
     register,
@@ -85,6 +87,20 @@ def compute(logits: Array, target: Array, *, vocab_start_index: int, vocab_end_i
     return list(results)
 
 
+def indices(
+    logits: Facts, target: Facts, *, vocab_start_index: int, vocab_end_index: int
+) -> list[Indices | None]:
+    if vocab_end_index == WHOLE_VOCABULARY:
+        return [None, Indices(table_size=logits.shape[1] if logits.shape else None)]
+    return [None, Indices(owned=range(vocab_start_index, vocab_end_index))]
+
+
+def example(
+    random: np.random.Generator, logits: Array, target: Array, **shard: int
+) -> tuple[list[Array | None], dict[str, int]]:
+    return [logits, random.integers(0, logits.shape[1], len(target)).astype(target.dtype)], shard
+
+
 def drifts(fused: FusedNode) -> list[Drift | None]:
     start, end = fused.attributes["vocab_start_index"], fused.attributes["vocab_end_index"]
     target = graphs.operand(fused.node, 1)
@@ -148,5 +164,9 @@ ONLINE_MAX_SUM = register(
         in_cann=False,
         min_opset=11,
         shift=ShiftRule(starts=drifts),
+        step_towards=CROSS_ENTROPY_LOSS,
+        indices=indices,
+        example=example,
+        cases=(Case([(8, 5), (8,)]), Case([(8, 5), (8,)], {"vocab_start_index": 1, "vocab_end_index": 4})),
     )
 )

@@ -7,15 +7,21 @@ from opfuse.core.building.adjoints import sum_over, sum_to
 from opfuse.core.building.builder import Builder
 from opfuse.core.graph import dims
 from opfuse.core.graph.dims import Shape
-from opfuse.core.graph.facts import FLOAT16, FLOAT32, FLOAT_TYPES, Array, Facts, dtype_of, known_shape
-from opfuse.core.operators.operator import Attribute, Family, Operand, Operator, register, require
+from opfuse.core.graph.facts import FLOAT32, FLOAT_TYPES, Array, Facts, dtype_of, known_shape
+from opfuse.core.operators.operator import Attribute, Case, Operand, Operator, register, require
+from opfuse.custom_ops.scale import ascend, cpu
 
 MAX_RANK = 8
 
 
 def _check_window(x: Shape, scale: Shape, axis: int, num_axes: int, scale_from_blob: bool) -> None:
     first = axis % len(x)
-    count = len(scale) if not scale_from_blob else len(x) - first if num_axes == -1 else num_axes
+    if not scale_from_blob:
+        count = len(scale)
+    elif num_axes == -1:
+        count = len(x) - first
+    else:
+        count = num_axes
     require(first + count <= len(x), f"{count} axes from axis {axis} do not fit x's shape {dims.describe(x)}")
     if count == 0:
         require(
@@ -117,7 +123,7 @@ def bprop(
     return [
         b.fused(SCALE, dout, scale, **window)[0],
         folded(b.Mul(wide, b.cast(x, FLOAT32))),
-        bias and folded(wide),
+        None if bias is None else folded(wide),
     ]
 
 
@@ -129,12 +135,7 @@ SCALE = register(
         outputs=(Operand("y", "T"),),
         attributes=(Attribute("axis", 1), Attribute("num_axes", 1), Attribute("scale_from_blob", True)),
         types={"T": FLOAT_TYPES},
-        chips={
-            Family.A2: {},
-            Family.A3: {},
-            Family.ASCEND_950: {},
-            Family.INFERENCE: {"T": (FLOAT32, FLOAT16)},
-        },
+        chips=ascend.CHIPS,
         infer=infer,
         body=body,
         compute=compute,
@@ -142,5 +143,15 @@ SCALE = register(
         built_in=True,
         fusion_type="ELEMWISE",
         has_graph_prototype=True,
+        tiling=ascend.plan,
+        cpu_objection=cpu.objection,
+        # Without the body's Casts, which would hide the pattern from ONNX Runtime.
+        plain_nodes=multiply_add,
+        cases=(
+            Case([(2, 3, 4), (3,), (3,)]),
+            Case([(2, 3, 4), (3, 4)], {"num_axes": -1}),
+            Case([(2, 3), (1, 1), (1, 1)], {"num_axes": 0}),
+            Case([(2, 3), (1,), (1,)], {"scale_from_blob": False}),
+        ),
     )
 )

@@ -8,7 +8,7 @@ import onnx
 import onnx_ir as ir
 from onnx import helper, numpy_helper
 
-from opfuse.core.building.builder import Builder
+from opfuse.core.building.builder import WIDENED, Builder
 from opfuse.core.graph import graphs
 from opfuse.core.graph.facts import FLOAT32, dtype_of
 from opfuse.core.graph.names import Names
@@ -18,7 +18,6 @@ from opfuse.core.io.saving import MAX_INLINE_BYTES
 from opfuse.core.patterns import Match, Op
 from opfuse.core.rules import Declined, Replacement, Rule
 from opfuse.core.rules.driver import Driver
-from opfuse.custom_ops.linear_online_max_sum import WIDENED_HEAD
 from opfuse.errors import OpfuseError
 
 _SIGN_IS_MENDED = "opfuse.sign_is_mended"
@@ -48,17 +47,20 @@ def _floor_mod(match: Match, b: Builder) -> Replacement | Declined:
     return {node.outputs[0]: b.cast(floored, dtype) if dtype else floored}
 
 
-def _narrow_head(match: Match, b: Builder) -> Replacement | Declined:
-    """A head's body multiplies in float32, which a chip does slowly or not at all. Its original did not."""
+def _narrow_product(match: Match, b: Builder) -> Replacement | Declined:
+    """A body multiplies in float32, which a chip does slowly or not at all. Its original did not."""
     node = match.root
     casts = [cast for value in node.inputs if (cast := graphs.producer(value, "Cast"))]
-    if not node.meta.get(WIDENED_HEAD) or len(casts) != len(node.inputs):
+    if not node.meta.get(WIDENED) or len(casts) != len(node.inputs):
         return Declined("the model itself asks for this dtype")
-    logits = b.Gemm(*(graphs.operand(cast, 0) for cast in casts), transB=1)
-    return {node.outputs[0]: b.cast(logits, FLOAT32)}
+    product = b.node("", node.op_type, [cast.inputs[0] for cast in casts], dict(node.attributes))
+    return {node.outputs[0]: b.cast(product.outputs[0], FLOAT32)}
 
 
-_RULES = (Rule("floor-mod", "", Op("Mod"), _floor_mod), Rule("narrow-head", "", Op("Gemm"), _narrow_head))
+_RULES = (
+    Rule("floor-mod", "", Op("Mod"), _floor_mod),
+    Rule("narrow-head", "", Op("Gemm") | Op("MatMul"), _narrow_product),
+)
 
 
 def mend_nodes(model: ir.Model) -> None:

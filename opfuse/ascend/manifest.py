@@ -11,7 +11,6 @@ from typing import Any
 import onnx
 from google.protobuf.message import DecodeError
 
-from opfuse.ascend import tiling
 from opfuse.ascend.singleop import type_name
 from opfuse.ascend.tensors import NodeSpec
 from opfuse.core.graph import graphs
@@ -19,6 +18,7 @@ from opfuse.core.io import folders, protos
 from opfuse.core.operators.operator import Operator
 from opfuse.errors import OpfuseError
 from opfuse.hardware.chips import Chip
+from opfuse.hardware.tiling import Plan
 from opfuse.report.report import Miss
 
 FORMAT_VERSION = 1
@@ -56,6 +56,12 @@ def _camel_case(name: str) -> str:
     return re.sub(r"_(.)", lambda found: found[1].upper(), name)
 
 
+def _spelled(argument: dict[str, Any]) -> str:
+    if "tensor" in argument or isinstance(argument["value"], tuple):
+        return str(argument["name"])
+    return "nullptr" if argument["value"] is None else json.dumps(argument["value"])
+
+
 def aclnn_call(spec: NodeSpec) -> dict[str, Any]:
     operator, node = spec.fused.operator, spec.fused.node
     arguments: dict[str, dict[str, Any]] = {}
@@ -80,14 +86,7 @@ def aclnn_call(spec: NodeSpec) -> dict[str, Any]:
     add_tensors(operator.outputs, spec.outputs, node.outputs, "aclTensor*")
 
     ordered = [{"name": _camel_case(name), **arguments[name]} for name in operator.aclnn_order or arguments]
-    spelled = [
-        each["name"]
-        if "tensor" in each or isinstance(each["value"], tuple)
-        else "nullptr"
-        if each["value"] is None
-        else json.dumps(each["value"])
-        for each in ordered
-    ]
+    spelled = map(_spelled, ordered)
     function = f"aclnn{operator.name}"
     return {
         "arguments": ordered,
@@ -100,14 +99,16 @@ def aclnn_call(spec: NodeSpec) -> dict[str, Any]:
 
 def _tiling(spec: NodeSpec, chip: Chip) -> dict[str, Any]:
     """The tiling of the largest shapes that the ranges allow."""
-    planner = tiling.PLANNERS.get(spec.fused.operator.name)
-    if planner is None:
+    operator = spec.fused.operator
+    if operator.tiling is None:
         return {"source": "none", "reason": "opfuse knows no tiling for this operator"}
     if any(tensor and tensor.largest is None for tensor in spec.inputs):
         return {"source": "none", "reason": "a dimension has no upper bound: pass --dim"}
-    return planner(
-        chip, *(tensor and tensor.largest for tensor in spec.inputs), **spec.fused.attributes
-    ).to_dict()
+    shapes = [tensor.largest if tensor else None for tensor in spec.inputs]
+    match operator.call("tiling", chip, *shapes, **spec.fused.attributes):
+        case [Plan() as plan]:
+            return plan.to_dict()
+    raise OpfuseError(f"{operator.name}: its tiling must return a Plan")
 
 
 def node_record(spec: NodeSpec, chip: Chip, entry: str | None) -> dict[str, Any]:

@@ -16,14 +16,11 @@ from opfuse.ascend.tensors import DYNAMIC, NodeSpec
 from opfuse.core.graph.facts import BFLOAT16, FLOAT16, FLOAT32, Array, dtype_name
 from opfuse.core.operators.examples import example
 from opfuse.core.operators.operator import Operand, Operator
-from opfuse.custom_ops.cross_entropy_loss import CROSS_ENTROPY_LOSS
 
 # Huawei's precision standard: the relative tolerance of each dtype, which 99% of the elements must meet.
 TOLERANCES = {FLOAT32: 2.0**-10, FLOAT16: 2.0**-9, BFLOAT16: 2.0**-6}
 _SHARE_ALLOWED_TO_MISS = 0.01
 _TYPICAL_SIZE = 16
-# Optional float32 inputs that the chip's kernel and the expect function both ignore.
-_IGNORED_INPUTS = {CROSS_ENTROPY_LOSS.name: ("input", "weight")}
 
 # msopst puts its own section header in front, so this must have none.
 SETTINGS = """\
@@ -99,7 +96,7 @@ def _without_gaps(operator: Operator, arrays: Sequence[Array | None]) -> list[Ar
     last = max((index for index, array in enumerate(arrays) if array is not None), default=0)
     for index, slot in enumerate(operator.inputs[:last]):
         if filled[index] is None:
-            if slot.name not in _IGNORED_INPUTS.get(operator.name, ()):
+            if not slot.placeholder:
                 raise NoCaseError(
                     f"msopst cannot leave out {slot.name} and pass the later {operator.inputs[last].name}"
                 )

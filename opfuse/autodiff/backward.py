@@ -18,9 +18,8 @@ from opfuse.core.graph import graphs
 from opfuse.core.graph.facts import Facts, dtype_of, facts_of, set_facts, shape_of
 from opfuse.core.graph.names import Names
 from opfuse.core.inference.declarations import declare
-from opfuse.core.operators.operator import DOMAIN, FusedNode
+from opfuse.core.operators.operator import DOMAIN, FusedNode, skip_unread_outputs
 from opfuse.core.rules.editing import Editor
-from opfuse.custom_ops.linear_cross_entropy_loss_grad import skip_unread_gradients
 from opfuse.errors import OpfuseError, did_you_mean
 
 _OLDEST_OPSET = 9
@@ -188,7 +187,7 @@ def add_gradients(model: ir.Model, of: str, wrt: str | Sequence[str], trainable:
         declare(result)
     graph.outputs.extend(results)
     _require_valid(b, backward.owners)
-    skip_unread_gradients(b.nodes)
+    skip_unread_outputs(b.nodes)
     originals.finish(keep=trainable)
     for value in sources.values() if trainable else ():
         _make_replaceable(graph, value)

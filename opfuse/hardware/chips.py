@@ -6,8 +6,9 @@ from typing import Any
 
 import onnx_ir as ir
 
+from opfuse.chip_families import Family
 from opfuse.core.graph.facts import Facts, dtype_name
-from opfuse.core.operators.operator import Family, FusedNode, IllegalOperandsError, Operand, Operator
+from opfuse.core.operators.operator import FusedNode, IllegalOperandsError, Operand, Operator
 from opfuse.errors import OpfuseError, did_you_mean
 
 
@@ -69,7 +70,7 @@ class Chip:
                 return f"{operator.name} takes no {slot.name} on {self.name}"
         try:
             if operator.chip_limits:
-                operator.chip_limits(*inputs, **attributes)
+                operator.call("chip_limits", *inputs, **attributes)
         except IllegalOperandsError as error:
             return f"on {self.name}, {error}"
         return None

@@ -7,8 +7,6 @@ import onnx_ir as ir
 from opfuse.core.graph import graphs
 from opfuse.core.operators.operator import FusedNode, fused_nodes
 from opfuse.core.rules import Declined, bodies
-from opfuse.custom_ops.cross_entropy_loss import CROSS_ENTROPY_LOSS
-from opfuse.custom_ops.online_max_sum import ONLINE_MAX_SUM
 from opfuse.errors import OpfuseError, did_you_mean
 from opfuse.hardware.chips import Chip, find_chip, nearest_chips
 from opfuse.report.report import Miss
@@ -32,9 +30,9 @@ class Target:
 
     def objection(self, fused: FusedNode) -> Declined | None:
         """The say on a node that a rule proposes."""
-        # OnlineMaxSum is a step on the way to the loss or the head, and `lower` expands what is left of it.
-        if self.chip and fused.operator is ONLINE_MAX_SUM:
-            operator, reason = CROSS_ENTROPY_LOSS, self.chip.lacks(CROSS_ENTROPY_LOSS)
+        # `lower` expands what is left of a step on the way.
+        if self.chip and (goal := fused.operator.step_towards):
+            operator, reason = goal, self.chip.lacks(goal)
         else:
             operator, reason = fused.operator, self._reason_to_expand(fused)
         return Declined(reason, self._hint(), refused=operator.name) if reason else None

@@ -2,6 +2,7 @@
 
 from onnx_ir import DataType
 
+from opfuse.chip_families import Family
 from opfuse.core.building.builder import Builder
 from opfuse.core.graph.dims import may_equal
 from opfuse.core.graph.facts import (
@@ -17,10 +18,13 @@ from opfuse.core.graph.facts import (
     facts_of,
     shape_of,
 )
-from opfuse.core.operators.operator import Attribute, Family, Operand, Operator, require
+from opfuse.core.operators.operator import Attribute, Case, FusedNode, Indices, Operand, Operator, require
+from opfuse.core.operators.shifts import Drift, ShiftRule
 from opfuse.core.patterns import Match, Var, op, through
 from opfuse.core.patterns.views import scalar
 from opfuse.core.rules import Declined, other_reader, rule
+from opfuse.hardware.chips import Chip
+from opfuse.hardware.tiling import Plan, Tile, row_tiles, share_out
 from opfuse.plugins.loading import load_installed, load_plugin, loaded_files, register
 
 __all__ = [
@@ -33,13 +37,21 @@ __all__ = [
     "INT64",
     "Attribute",
     "Builder",
+    "Case",
+    "Chip",
     "DataType",
     "Declined",
+    "Drift",
     "Facts",
     "Family",
+    "FusedNode",
+    "Indices",
     "Match",
     "Operand",
     "Operator",
+    "Plan",
+    "ShiftRule",
+    "Tile",
     "Var",
     "dtype_of",
     "facts_of",
@@ -51,8 +63,10 @@ __all__ = [
     "other_reader",
     "register",
     "require",
+    "row_tiles",
     "rule",
     "scalar",
     "shape_of",
+    "share_out",
     "through",
 ]

@@ -4,7 +4,9 @@ import re
 
 import onnx_ir as ir
 
-from opfuse.core.operators.operator import Attribute, Family, IllegalOperandsError, Operand, Operator, require
+from opfuse.chip_families import Family
+from opfuse.core.operators.operator import Attribute, Case, IllegalOperandsError, Operand, Operator, require
+from opfuse.core.operators.shifts import ShiftRule
 from opfuse.core.rules import Rule
 from opfuse.errors import OpfuseError
 
@@ -56,17 +58,41 @@ def _check_types(operator: Operator) -> None:
     )
 
 
+def _check_functions(operator: Operator) -> None:
+    require(operator.compute is not Operator.compute, "it needs a NumPy function, as `compute`")
+    for part in "compute", "infer":
+        require(callable(getattr(operator, part)), f"{part} is no function")
+    for part in "body", "bprop", "chip_limits", "tiling", "cpu_objection", "plain_nodes", "indices":
+        function = getattr(operator, part)
+        require(function is None or callable(function), f"{part} is no function")
+    require(
+        operator.cpu_objection is None or operator.body or operator.plain_nodes,
+        "with a cpu_objection it needs a body or plain_nodes to take its place",
+    )
+    require(isinstance(operator.shift, ShiftRule), "shift must be a ShiftRule")
+    require(isinstance(operator.step_towards, Operator | None), "step_towards must be an Operator")
+
+
+def _check_calls(operator: Operator) -> None:
+    attributes = {each.name for each in operator.attributes}
+    for field, known in (
+        ("aclnn_order", attributes | {slot.name for slot in operator.operands if not slot.cpu_only}),
+        ("eager_order", attributes | {slot.name for slot in operator.inputs}),
+    ):
+        for name in getattr(operator, field):
+            require(name in known, f"{field} has {name!r}, which is none of {', '.join(sorted(known))}")
+    require(
+        isinstance(operator.cases, tuple | list) and all(isinstance(each, Case) for each in operator.cases),
+        "cases must be a tuple of Case",
+    )
+
+
 def validate_operator(operator: Operator) -> None:
     try:
         _check_signature(operator)
         _check_types(operator)
-        require(operator.compute is not Operator.compute, "it needs a NumPy function, as `compute`")
-        for part in "compute", "infer", "body", "bprop":
-            function = getattr(operator, part)
-            require(
-                callable(function) or (function is None and part in ("body", "bprop")),
-                f"{part} is no function",
-            )
+        _check_functions(operator)
+        _check_calls(operator)
         require(operator.fusion_type in FUSION_TYPES, f"fusion_type must be one of {', '.join(FUSION_TYPES)}")
         require(not operator.built_in, "only opfuse's own operators are built_in")
     except IllegalOperandsError as error:

@@ -20,16 +20,12 @@ from opfuse.core.graph.facts import (
 )
 from opfuse.core.graph.names import Names
 from opfuse.core.inference.declarations import declare
-from opfuse.core.operators.operator import DOMAIN, FusedNode
+from opfuse.core.operators.operator import DOMAIN, FusedNode, skip_unread_outputs
 from opfuse.core.patterns import views
 from opfuse.core.rules.editing import Editor
 from opfuse.custom_ops import _statistics as statistics
 from opfuse.custom_ops._statistics.labels import checked_labels, locate
-from opfuse.custom_ops.linear_cross_entropy_loss_grad import (
-    LINEAR_CROSS_ENTROPY_LOSS_GRAD,
-    as_flags,
-    skip_unread_gradients,
-)
+from opfuse.custom_ops.linear_cross_entropy_loss_grad import LINEAR_CROSS_ENTROPY_LOSS_GRAD, as_flags
 from opfuse.custom_ops.linear_online_max_sum import LINEAR_ONLINE_MAX_SUM, mask_and_column
 from opfuse.errors import OpfuseError
 from opfuse.sharding.layout import Exchange, Layout, Slice
@@ -213,7 +209,7 @@ class Splitter:
                     graph.register_initializer(piece)
         editor.append(b, graph.outputs, "shard")
         editor.remove_dead([*replacement, *self._scattered, *replacement.values()])
-        skip_unread_gradients(b.nodes)
+        skip_unread_outputs(b.nodes)
         graphs.sort(graph)
 
         inputs, weights = [], []

@@ -8,8 +8,9 @@ import onnx_ir as ir
 from opfuse.core.graph import dims, graphs
 from opfuse.core.graph.facts import dtype_of, shape_of
 from opfuse.core.inference.shapes import RESHAPES
-from opfuse.core.operators.operator import DOMAIN
+from opfuse.core.operators.operator import DOMAIN, OPERATORS, FusedNode, Indices
 from opfuse.core.patterns import views
+from opfuse.errors import OpfuseError
 
 LABELLED_LOSSES = "SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss"
 
@@ -40,14 +41,22 @@ def _table_sizes(node: ir.Node, value: ir.Value) -> Iterator[dims.Dim]:
     if graphs.optional_operand(node, 1) is value and table:
         if graphs.is_op(node, "Gather", "GatherElements"):
             yield table[node.attributes.get_int("axis", 0) % len(table)]
-        elif graphs.is_op(node, *LABELLED_LOSSES) or _shard_end(node) == -1:
+        elif graphs.is_op(node, *LABELLED_LOSSES):
             yield table[1 % len(table)]
     elif graphs.is_op(node, "Mod"):
         yield _constant(node.inputs[1]) or 2
 
 
-def _shard_end(node: ir.Node) -> int | None:
-    return node.attributes.get_int("vocab_end_index") if node.domain == DOMAIN else None
+def _indices(node: ir.Node, value: ir.Value) -> list[Indices]:
+    """What a fused node's record says about the value."""
+    operator = OPERATORS.get(node.op_type) if node.domain == DOMAIN else None
+    if operator is None or operator.indices is None:
+        return []
+    fused = FusedNode.of(node)
+    answers = operator.call("indices", *fused.input_facts, **fused.attributes)
+    if len(answers) != len(fused.inputs) or not all(isinstance(each, Indices | None) for each in answers):
+        raise OpfuseError(f"{operator.name}: its indices must give Indices or None for each input")
+    return [answer for answer, given in zip(answers, fused.inputs, strict=True) if answer and given is value]
 
 
 def _edges(node: ir.Node) -> Iterator[int]:
@@ -59,9 +68,6 @@ def _edges(node: ir.Node) -> Iterator[int]:
     elif graphs.is_op(node, *LABELLED_LOSSES):
         ignored = node.attributes.get_int("ignore_index")
         yield from [] if ignored is None else [ignored]
-    elif (end := _shard_end(node)) is not None and end >= 0:
-        start = node.attributes.get_int("vocab_start_index", 0)
-        yield from (start - 1, start, end - 1, end)
 
 
 def _shift(node: ir.Node, value: ir.Value) -> int:
@@ -95,8 +101,14 @@ def integer_use(versions: Iterable[ir.Value]) -> IntegerUse:
         sizes, shard_ends = [], [2]
         for node, value, shift in _readers(start):
             sizes += [size for size in _table_sizes(node, value) if isinstance(size, int)]
-            shard_ends.append(_shard_end(node) or 0)
             edges += [edge - shift for edge in _edges(node)]
+            for indices in _indices(node, value):
+                if isinstance(indices.table_size, int):
+                    sizes.append(indices.table_size)
+                if indices.owned is not None:
+                    first, end = indices.owned.start, indices.owned.stop
+                    shard_ends.append(end)
+                    edges += [edge - shift for edge in (first - 1, first, end - 1, end)]
         counts.append(min(sizes, default=max(shard_ends)))
     count = max(counts)
     if count > 2:

@@ -6,7 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from opfuse.ascend.tiling import head, loss, scale
+from opfuse.custom_ops.cross_entropy_loss import ascend as loss
+from opfuse.custom_ops.linear_online_max_sum import ascend as head
+from opfuse.custom_ops.scale import ascend as scale
 from opfuse.hardware.chips import CHIPS
 from support import labels, normal
 

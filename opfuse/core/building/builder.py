@@ -27,6 +27,9 @@ from opfuse.core.inference import infer_new_node
 from opfuse.core.operators.operator import DOMAIN, OPERATORS, Operator
 from opfuse.errors import OpfuseError
 
+# A key in the `meta` of a node whose operands are float32 only because `Builder.in_float32` cast them.
+WIDENED = "opfuse.widened"
+
 
 class Builder:
     """`b.Mul(x, y)` adds a standard node. Lower-case helpers hide what differs between opsets.
@@ -151,6 +154,13 @@ class Builder:
     def cast(self, value: ir.Value, dtype: ir.DataType | None) -> ir.Value:
         assert dtype is not None
         return value if dtype_of(value) == dtype else self.Cast(value, to=int(dtype))
+
+    def in_float32(self, op_type: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
+        """A Gemm or MatMul of inputs cast to float32. The model written for ATC multiplies before the cast."""
+        given = [each for each in inputs if each is not None]
+        result = self._standard(op_type, [self.cast(each, FLOAT32) for each in given], attributes)
+        self.nodes[-1].meta[WIDENED] = dtype_of(given[0]) != FLOAT32
+        return result
 
     def _with_axes(self, op_type: str, x: ir.Value, axes: Sequence[int], since: int, **more: int) -> ir.Value:
         """`since` is the opset that turned the axes from an attribute into an input."""

@@ -1,11 +1,13 @@
-"""The parts of an operator's signature."""
+"""The parts of an operator's signature, and what a record says about its operands."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
+from opfuse.core.graph.dims import Dim
 from opfuse.errors import OpfuseError
 
 _INTEGERS = (int, np.integer, np.bool_)
@@ -34,6 +36,8 @@ class Operand:
     optional: bool = False
     # An addition to Ascend's operator. Such operands come last.
     cpu_only: bool = False
+    # An optional float32 input that is in Ascend's signature, but that nothing reads.
+    placeholder: bool = False
 
 
 @dataclass(frozen=True)
@@ -72,3 +76,22 @@ class Attribute:
         kind = self.kind.replace("bool", "int").upper()
         name = f"{kind.removeprefix('LIST_')}S" if isinstance(self.default, tuple) else kind
         return ir.Attr(self.name, ir.AttributeType[name], int(value) if isinstance(value, bool) else value)
+
+
+@dataclass(frozen=True)
+class Indices:
+    """What an integer input means to an operator."""
+
+    # The size of the table that it indexes, if an index beyond that is an error.
+    table_size: Dim | None = None
+    # The values that the operator treats differently from all others, such as a shard's labels.
+    owned: range | None = None
+
+
+@dataclass(frozen=True)
+class Case:
+    """A small call to test an operator with, in every dtype combination."""
+
+    # Each input's shape, or None for an absent one. Those at the end may be left out.
+    shapes: Sequence[tuple[int, ...] | None]
+    attributes: Mapping[str, Any] = field(default_factory=dict)

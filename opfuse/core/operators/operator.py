@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-import enum
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
+from opfuse.chip_families import Family as Family
 from opfuse.core.graph import dims, graphs
 from opfuse.core.graph.facts import FLOAT16, FLOAT32, FLOAT_TYPES, Array, Facts, dtype_name, facts_of
 from opfuse.core.operators.operands import Attribute as Attribute
+from opfuse.core.operators.operands import Case as Case
 from opfuse.core.operators.operands import IllegalOperandsError as IllegalOperandsError
+from opfuse.core.operators.operands import Indices as Indices
 from opfuse.core.operators.operands import Operand as Operand
 from opfuse.core.operators.operands import require as require
 from opfuse.core.operators.shifts import ShiftRule
@@ -27,17 +29,6 @@ _CONVERTED_LATER = (
     "the model was converted to float16 after it was fused, convert the original first and optimise that, "
     "or run `opfuse expand` on the float32 model before converting it"
 )
-
-
-class Family(enum.StrEnum):
-    """Ascend chips that run the same operators."""
-
-    A2 = "Atlas A2"
-    A3 = "Atlas A3"
-    ASCEND_950 = "Ascend 950"
-    INFERENCE = "Atlas inference series"
-    EDGE = "Atlas 200I/500 A2"
-    FIRST_GENERATION = "Atlas training series"
 
 
 def same_shape(first: Facts, *_: Facts | None, **__: Any) -> list[dims.Shape | None]:
@@ -106,6 +97,22 @@ class Operator:
     in_cann: bool | None = None
     # For an operator that gives or reads row statistics: how they depend on what was subtracted.
     shift: ShiftRule = field(default_factory=ShiftRule)
+    # (Chip, each input's shape or None, attributes) -> the Plan by which the chip cuts up the work.
+    tiling: Callable[..., Any] | None = None
+    # For one that no chip has: rules may use it on the way to this other one, where the chip has that.
+    step_towards: Operator | None = None
+    # FusedNode -> why ONNX Runtime would run plain nodes faster, or None.
+    cpu_objection: Callable[[FusedNode], str | None] | None = None
+    # Like `body`, for the nodes that then take its place, if they are not the body. They may be fused ones.
+    plain_nodes: Callable[..., Any] | None = None
+    # Whether its kernel saves work for each output that has no name.
+    skips_unnamed_outputs: bool = False
+    # Like `infer`, but for each input the Indices that it holds, or None. Verification draws inputs by them.
+    indices: Callable[..., Any] | None = None
+    # The eager call's arguments, where they are not the inputs and then the attributes.
+    eager_order: tuple[str, ...] = ()
+    # The calls that `check_op` tries.
+    cases: tuple[Case, ...] = ()
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "has_kernel", self.built_in and self.has_kernel is not False)
@@ -301,3 +308,12 @@ class FusedNode:
 
 def fused_nodes(graph: ir.Graph) -> list[FusedNode]:
     return [FusedNode.of(node) for node in graphs.all_nodes(graph) if node.domain == DOMAIN]
+
+
+def skip_unread_outputs(nodes: Iterable[ir.Node]) -> None:
+    """Take the names from outputs that nothing reads, where that saves a kernel work."""
+    for node in nodes:
+        if node.domain == DOMAIN and OPERATORS[node.op_type].skips_unnamed_outputs:
+            for value in node.outputs:
+                if not graphs.is_used(value):
+                    value.name = ""

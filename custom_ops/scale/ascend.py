@@ -1,4 +1,4 @@
-"""Scale on the 950, as Huawei tiles it. Other chips' tiling is not published, so there this is an estimate."""
+"""Scale on Ascend. The tiling is Huawei's for the 950. Other chips' is not published, so there it is an estimate."""
 
 import itertools
 import math
@@ -7,12 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from opfuse.ascend.tiling.plan import ELEMENT_BYTES, UB_BLOCK_BYTES, Plan, Tile, pieces, share_out
-from opfuse.core.graph.facts import Array
-from opfuse.core.operators.operator import Family
-from opfuse.custom_ops.scale import SCALE
+from opfuse.chip_families import Family
+from opfuse.core.graph.facts import FLOAT16, FLOAT32, Array
+from opfuse.core.operators.operator import OPERATORS
 from opfuse.hardware.chips import Chip
+from opfuse.hardware.tiling import ELEMENT_BYTES, UB_BLOCK_BYTES, Plan, Tile, pieces, share_out
 
+CHIPS = {
+    Family.A2: {},
+    Family.A3: {},
+    Family.ASCEND_950: {},
+    Family.INFERENCE: {"T": (FLOAT32, FLOAT16)},
+}
 # x, scale, bias and y.
 _BUFFERS = 4
 
@@ -30,10 +36,8 @@ def plan(chip: Chip, x: tuple[int, ...], *_: tuple[int, ...] | None, **attribute
     shares = share_out(count, cores)
 
     def tiles() -> Iterator[Tile]:
-        axes = [
-            pieces(0, size, 1 if axis < split else step if axis == split else size or 1)
-            for axis, size in enumerate(x)
-        ]
+        lengths = [*[1] * split, step, *x[split + 1 :]]
+        axes = [pieces(0, size, length or 1) for size, length in zip(x, lengths, strict=True)]
         owners = (core for core, share in enumerate(shares) for _ in range(share))
         return itertools.starmap(Tile, zip(owners, itertools.product(*axes), strict=True))
 
@@ -44,7 +48,7 @@ def plan(chip: Chip, x: tuple[int, ...], *_: tuple[int, ...] | None, **attribute
             parts = (
                 each if each is None or each.size == 1 else each[window[: each.ndim]] for each in operands
             )
-            [result[tile.index]] = SCALE(data[tile.index], *parts, **attributes)
+            [result[tile.index]] = OPERATORS["Scale"](data[tile.index], *parts, **attributes)
         return [result]
 
     return Plan(

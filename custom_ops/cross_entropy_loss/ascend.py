@@ -1,15 +1,25 @@
-"""The loss on A2 and A3, as Huawei tiles it. The 950 has another algorithm, so there this is an estimate."""
+"""The loss on Ascend. The tiling is Huawei's for A2 and A3. The 950 has another, so there it is an estimate."""
 
 from collections.abc import Iterable
 
 import numpy as np
+import onnx_ir as ir
 
-from opfuse.ascend.tiling.plan import ELEMENT_BYTES, Plan, Tile, pieces, row_tiles, share_out
+from opfuse.chip_families import Family
 from opfuse.core.graph.facts import Array
-from opfuse.core.operators.operator import Family
-from opfuse.custom_ops.cross_entropy_loss import CROSS_ENTROPY_LOSS
+from opfuse.core.operators.operator import OPERATORS
 from opfuse.hardware.chips import Chip
+from opfuse.hardware.tiling import ELEMENT_BYTES, Plan, Tile, pieces, row_tiles, share_out
 
+CHIPS: dict[Family, dict[str, tuple[ir.DataType, ...]]] = {
+    Family.A2: {},
+    Family.A3: {},
+    Family.ASCEND_950: {},
+}
+ACLNN_ORDER = (
+    *("logits_max", "sum_exp_logits", "predicted_logits", "label_smoothing"),
+    *("input", "weight", "vocab_parallel_logits", "loss", "softmax_logits"),
+)
 _ROWS_AT_ONCE = 128
 _FEWEST_ROWS_FOR_A_CORE = 4096
 _SPARE_BYTES = 2048
@@ -20,10 +30,11 @@ def _twin(
 ) -> list[Array]:
     logits = rest[2] if len(rest) > 2 else None
     outputs = [np.full(each.shape, np.nan, np.float32) for each in (maximum, logits) if each is not None]
+    operator = OPERATORS["FusedCrossEntropyLossWithMaxSum"]
     for tile in tiles:
         rows = tile.index[0]
         part = None if logits is None else logits[tile.index]
-        results = CROSS_ENTROPY_LOSS(maximum[rows], total[rows], predicted[rows], None, None, part)
+        results = operator(maximum[rows], total[rows], predicted[rows], None, None, part)
         for output, result in zip(outputs, results, strict=True):
             output[tile.index[: output.ndim]] = result
     return outputs

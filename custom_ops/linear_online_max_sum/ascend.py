@@ -1,20 +1,36 @@
-"""An estimate for the head: how its logits pass through the vector cores. The product's tiling is left out."""
+"""The head on Ascend. The tiling estimates how its logits pass through the vector cores, and omits the product."""
 
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from opfuse.ascend.tiling.plan import ELEMENT_BYTES, UB_BLOCK_BYTES, Plan, Tile, pieces, row_tiles, share_out
-from opfuse.core.graph.facts import Array
-from opfuse.custom_ops.linear_online_max_sum import LINEAR_ONLINE_MAX_SUM
+from opfuse.core.graph.facts import Array, Facts
+from opfuse.core.operators.operator import OPERATORS, require
+from opfuse.custom_ops import _statistics as statistics
+from opfuse.custom_ops._statistics.arithmetic import IN_NUMPY
 from opfuse.hardware.chips import Chip
+from opfuse.hardware.tiling import ELEMENT_BYTES, UB_BLOCK_BYTES, Plan, Tile, pieces, row_tiles, share_out
 
+ACLNN_ORDER = (
+    *("input", "weight", "target", "vocab_start_index", "vocab_end_index"),
+    *("logits_max_local", "sum_exp_logits_local", "predicted_logits_local"),
+    *("target_mask", "masked_target", "vocab_parallel_logits_out"),
+)
+MAX_HIDDEN_ON_CHIPS = 65534
 # One byte of target_mask, which two cores must not share.
 _ROWS_AT_ONCE = 8
 # Logits are double-buffered, and their exponentials need a buffer too.
 _BUFFERS = 3
 _STATISTICS_BYTES = 2048
+
+
+def chip_limits(hidden: Facts, *_: Facts | None, **__: int) -> None:
+    size = hidden.shape[1] if hidden.shape else None
+    require(
+        not isinstance(size, int) or size <= MAX_HIDDEN_ON_CHIPS,
+        f"the hidden size is {MAX_HIDDEN_ON_CHIPS} at most",
+    )
 
 
 def plan(chip: Chip, hidden: tuple[int, int], weight: tuple[int, int], *_: object, **attributes: Any) -> Plan:
@@ -29,19 +45,18 @@ def plan(chip: Chip, hidden: tuple[int, int], weight: tuple[int, int], *_: objec
 
     def twin(tiles: Iterable[Tile], x: Array, w: Array, target: Array, *_: None) -> list[Array]:
         """The three statistics. Each tile is a little shard, merged into its rows' running values."""
-        maximum, total, logit = np.full(rows, -np.inf), np.zeros(rows), np.zeros(rows)
+        running = np.zeros((len(statistics.STATISTICS), rows), np.float32)
+        running[0] = -np.inf
+        head = OPERATORS["FusedLinearOnlineMaxSum"]
         for tile in tiles:
             part, columns = tile.index
             first, last = (min(start + column, end) for column in (columns.start, columns.stop))
-            own_max, own_sum, predicted, *_rest = LINEAR_ONLINE_MAX_SUM(
-                x[part], w[columns], target[part], vocab_start_index=first, vocab_end_index=last
-            )
-            raised = np.maximum(maximum[part], own_max)
-            total[part] = total[part] * np.exp(maximum[part] - raised) + own_sum * np.exp(own_max - raised)
-            logit[part] += np.where((target[part] >= first) & (target[part] < last), predicted + own_max, 0)
-            maximum[part] = raised
-        shifted = np.where((target >= start) & (target < end), logit - maximum, 0)
-        return [each.astype(np.float32) for each in (maximum, total, shifted)]
+            labels = target[part]
+            own = head(x[part], w[columns], labels, vocab_start_index=first, vocab_end_index=last)
+            both = np.stack([running[:, part], own[: len(running)]], axis=1)
+            owned = np.stack([(labels >= start) & (labels < first), (labels >= first) & (labels < last)])
+            running[:, part] = statistics.merged(IN_NUMPY, list(both), owned)
+        return list(running)
 
     return Plan(
         is_estimate=True,
