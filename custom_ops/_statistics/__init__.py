@@ -41,10 +41,13 @@ def shift_for(b: Builder, maximum: ir.Value) -> ir.Value:
 def of_array(
     logits: Array, owned: Array, column: Array, forms: Sequence[Callable[..., Array]]
 ) -> list[Array]:
-    """The statistics in NumPy. `forms` has each one's `compute`, since msopst's files can hold only functions."""
+    """The statistics in NumPy. The logits are shifted in place, since fresh memory costs more than the sums.
+
+    `forms` has each statistic's `compute`, because msopst's files can hold only functions.
+    """
     maximum = forms[0](logits)
-    rest = logits - np.maximum(maximum, LOWEST)[:, None]
-    return [maximum, *(form(rest, owned, column) for form in forms[1:])]
+    logits -= np.maximum(maximum, LOWEST)[:, None]
+    return [maximum, *(form(logits, owned, column) for form in forms[1:])]
 
 
 def of_value(

@@ -82,7 +82,7 @@ def compute(logits: Array, target: Array, *, vocab_start_index: int, vocab_end_i
     step = max(1, _BLOCK_ELEMENTS // width)
     for first in range(0, rows, step):
         part = slice(first, first + step)
-        block = np.ascontiguousarray(logits[part], np.float32)
+        block = logits[part].astype(np.float32, order="C")
         results[:, part] = of_array(block, owned[part], column[part], _FORMS)
     return list(results)
 

@@ -47,7 +47,7 @@ def run(b, results):
 def test_numpy_and_nodes_give_a_shards_statistics(shard):
     owned, b = np.isin(TARGET, shard), Builder(18)
     forms = [each.compute for each in WHICH]
-    arrays = statistics.of_array(LOGITS[:, shard], owned, (TARGET - shard.start) * owned, forms)
+    arrays = statistics.of_array(LOGITS[:, shard].copy(), owned, (TARGET - shard.start) * owned, forms)
     for got in arrays, run(b, in_nodes(b, shard)):
         np.testing.assert_allclose(got, exact(shard, LOGITS[:, shard].max(axis=1)), rtol=1e-5)
 
