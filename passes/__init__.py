@@ -5,7 +5,7 @@ import pkgutil
 from collections.abc import Iterable
 
 from opfuse.core.rules import RULES as RULES
-from opfuse.core.rules import Rule, register_rule
+from opfuse.core.rules import Rule, in_order, register_rule
 from opfuse.errors import OpfuseError, did_you_mean
 
 for _found in pkgutil.iter_modules(__path__):
@@ -28,4 +28,4 @@ def _names(given: str | Iterable[str]) -> set[str]:
 def select(passes: str | Iterable[str] | None = None, skip: str | Iterable[str] = ()) -> list[Rule]:
     """The rules to run, in their own order. The name `default` stands for all that are on by default."""
     chosen = _names("default" if passes is None else passes) - _names(skip or ())
-    return [rule for rule in RULES.values() if rule.name in chosen]
+    return in_order([rule for rule in RULES.values() if rule.name in chosen])

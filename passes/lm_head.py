@@ -3,7 +3,8 @@
 What lies between the two is moved in front of the head: a choice of rows, a bias, or a temperature.
 """
 
-from dataclasses import dataclass
+import itertools
+from collections.abc import Sequence
 
 import onnx_ir as ir
 
@@ -11,61 +12,33 @@ from opfuse.core.building import weights
 from opfuse.core.building.builder import Builder
 from opfuse.core.building.sizes import Ruler
 from opfuse.core.graph import graphs
+from opfuse.core.graph.dims import Dim
 from opfuse.core.graph.facts import FLOAT32, dtype_of, facts_of, known_shape, shape_of
 from opfuse.core.inference import stored_tensor
 from opfuse.core.inference.call import Call
-from opfuse.core.operators.operator import DOMAIN, FusedNode
-from opfuse.core.patterns import Match, Op, Var, views
-from opfuse.core.rules import WITHOUT_THAT_READER, Declined, Replacement, other_reader, rule, surviving_reader
-from opfuse.custom_ops.linear_online_max_sum import LINEAR_ONLINE_MAX_SUM, checked_labels
-from opfuse.custom_ops.online_max_sum import ONLINE_MAX_SUM, WHOLE_VOCABULARY
-from opfuse.passes.support.rows import Rows
+from opfuse.core.operators.operator import FusedNode
+from opfuse.core.patterns import Match, Rows, views
+from opfuse.core.rules import Declined, Replacement, other_reader, rule, without
+from opfuse.custom_ops._statistics.labels import checked_labels
+from opfuse.custom_ops.linear_online_max_sum import LINEAR_ONLINE_MAX_SUM
+from opfuse.custom_ops.online_max_sum import WHOLE_VOCABULARY
+from opfuse.passes.support.heads import PRODUCT, STEP, statistics_of
+from opfuse.passes.support.picks import pick_of
+from opfuse.passes.support.shaping import as_vector, in_place_of
 
-_SELECTIONS = ("Slice", "Split", "Gather", "GatherND")
-_BETWEEN = (*_SELECTIONS, "Add", "Sub", "Mul", "Div", "Transpose", "Cast", "Tanh", "Clip", "Where")
-_MAX_STEPS = 8
+PATTERN = statistics_of(PRODUCT)
+
+_SEARCH_LIMIT = 1024
 # Beyond this, a factor could overflow or underflow in its new place.
 _MAX_FACTOR = 2.0**20
-
-
-@dataclass(frozen=True)
-class _Path:
-    product: ir.Node
-    logits: Rows
-    # The nodes behind the product that do more than view the logits, each with the rows that it reads.
-    steps: list[tuple[ir.Node, Rows]]
-    values: list[ir.Value]
-
-
-def _trace(logits: ir.Value) -> _Path | None:
-    rows = Rows.of(logits, 1)
-    steps: list[tuple[ir.Node, Rows]] = []
-    values: list[ir.Value] = []
-    while rows is not None and len(steps) <= _MAX_STEPS:
-        values.extend(each.value for each in rows.trail())
-        last = rows.origin()
-        if product := graphs.producer(last.value, "MatMul", "Gemm"):
-            return _Path(product, last, steps[::-1], values)
-        node = graphs.producer(last.value, *_BETWEEN)
-        if node is None:
-            return None
-        if node.op_type == "Transpose" and shape_of(graphs.operand(node, 0)) is not None:
-            rows = Rows(graphs.operand(node, 0), views.permutation(node)[last.axis])
-        elif node.op_type in _SELECTIONS:
-            rows = Rows.of(graphs.operand(node, 0), last.axis - len(last.shape))
-        else:
-            full = [found for each in node.inputs if each and (found := last.operand(each))]
-            rows = min(full, key=lambda each: facts_of(each.value).constant, default=None)
-        if rows is not None:
-            steps.append((node, rows))
-    return None
 
 
 class _Head:
     """`hidden @ weight.T + bias`, with the steps behind it taken in one by one."""
 
-    def __init__(self, b: Builder, hidden: ir.Value) -> None:
-        self._b = b
+    def __init__(self, b: Builder, hidden: ir.Value, selected: dict[ir.Node, Sequence[ir.Value]]) -> None:
+        # The heads of one product share each choice of rows, such as a Split.
+        self._b, self._selected = b, selected
         self.hidden = hidden
         self.bias: ir.Value | None = None
 
@@ -93,17 +66,30 @@ class _Head:
         self.hidden, self.bias = apply(self.hidden, factor), self.bias and apply(self.bias, factor)
         return True
 
-    def take(self, node: ir.Node, rows: Rows) -> bool:
-        others = [each for each in node.inputs if each is not rows.value]
-        if node.op_type == "Add" and others and others[0]:
-            return self.add(others[0], rows)
-        if node.op_type == "Mul" or (node.op_type == "Div" and node.inputs[0] is rows.value):
-            return bool(others) and self.scale(node.op_type, views.scalar(others[0]), others[0])
+    def take(self, step: Match) -> bool:
+        node, rows = step.root, step.rows("before")
+        if "bias" in step:
+            return self.add(step["bias"], rows)
+        if "factor" in step:
+            return self.scale(node.op_type, views.scalar(step["factor"]), step["factor"])
         ruler, shape = Ruler(self._b, self.hidden), (*rows.shape[:-1], known_shape(self.hidden)[-1])
         if not rows.chosen_by(node) or not ruler.knows(shape):
             return False
-        self.hidden = self._b.replay(node, ruler.reshape(self.hidden, shape))
+        if node not in self._selected:
+            operands = ruler.reshape(self.hidden, shape), *node.inputs[1:]
+            attributes = {name: each.value for name, each in node.attributes.items()}
+            self._selected[node] = self._b.node(
+                "", node.op_type, operands, attributes, len(node.outputs)
+            ).outputs
+        self.hidden = self._selected[node][step["after"].index() or 0]
         return True
+
+    def logit(self, weight: ir.Value, labels: ir.Value) -> ir.Value:
+        """One class's float32 logit in each row."""
+        b = self._b
+        terms = b.Mul(b.cast(b.as_matrix(self.hidden), FLOAT32), b.cast(b.Gather(weight, labels), FLOAT32))
+        total = b.reduce("ReduceSum", terms, [1])
+        return total if self.bias is None else b.Add(total, b.cast(b.Gather(self.bias, labels), FLOAT32))
 
 
 def _by_classes(b: Builder, weight: ir.Value, product: ir.Node) -> ir.Value:
@@ -134,51 +120,95 @@ def _rearranged(value: ir.Value) -> ir.Value | None:
     return node.inputs[0] if node else views.reshaped(value)
 
 
-def _needed_in_full(reader: str) -> Declined:
-    return Declined(f"the logits are needed in full anyway: they are also {reader}", WITHOUT_THAT_READER)
+def _run_of(match: Match) -> tuple[tuple[ir.Value, int], Dim, Dim] | None:
+    """If the logits are a chunk: the tensor and the axis that it is cut from, and where it starts and ends."""
+    for step in reversed(match.found["steps"]):
+        if graphs.is_op(step.root, "Slice", "Split", "Gather"):
+            chunk = Rows.of(step["after"], -1)
+            run = chunk.run_along(step.root) if chunk else None
+            return ((step["before"], run[0]), run[1], run[2]) if run else None
+    return None
 
 
-STATISTICS = Op(ONLINE_MAX_SUM.name, (Var("logits"), Var("target")), DOMAIN)
+def _chunks(match: Match) -> list[Match]:
+    """The statistics of all the chunks that this one lies among, if they follow one another without overlap."""
+    if (own := _run_of(match)) is None:
+        return [match]
+    reached, runs = [own[0][0]], {}
+    for value in itertools.islice(reached, _SEARCH_LIMIT):
+        for result in (each for node in value.consumers() for each in node.outputs):
+            if other := next(PATTERN.matches(result), None):
+                run = _run_of(other)
+                if run is not None and run[0] == own[0]:
+                    runs[run[1:]] = other
+            elif views.moved(result) or STEP.first(result):
+                reached.append(result)
+    starts, ends = {start for start, _ in runs}, {end for _, end in runs}
+    is_tiling = len(starts) == len(ends) == len(runs) and len(ends - starts) == 1
+    return (
+        list(runs.values())
+        if is_tiling and any(each.root is match.root for each in runs.values())
+        else [match]
+    )
 
 
-@rule("lm-head", STATISTICS.where(lambda match: _trace(match["logits"])), order=80)
+def _fuse(b: Builder, match: Match, head: _Head, weight: ir.Value) -> Replacement | Declined:
+    """Replaces the statistics, and any other class's logit that is taken from the same rows."""
+    steps, product, logits = match.found["steps"], match.nodes[-1], match.rows("logits")
+    made = (steps[0].rows("before") if steps else logits).origin()
+    gemm, bias = Call.of(product), graphs.optional_operand(product, 2)
+    if made.from_end != -1:
+        return Declined("the product is not of rows by one matrix of weights")
+    if (gemm.attribute("alpha", 1) != 1 and not head.scale("Mul", gemm.attribute("alpha"))) or (
+        bias and (gemm.attribute("beta", 1) != 1 or not head.add(bias, made))
+    ):
+        return Declined("the Gemm scales its terms, or adds more than one number per class")
+    for step in steps:
+        if not head.take(step):
+            return Declined(f"the logits pass through {step.root.op_type} between the head and the loss")
+
+    shard, target = FusedNode.of(match.root).attributes, match["target"]
+    if shard["vocab_end_index"] == WHOLE_VOCABULARY:
+        if not isinstance(made.classes, int):
+            return Declined("the vocabulary size is not fixed", "fix it with --dim")
+        shard, target = {**shard, "vocab_end_index": made.classes}, checked_labels(b, target, made.classes)
+    vectors: dict[ir.Value, ir.Value] = {}
+    for pick in list(map(pick_of, logits.readers())):
+        if pick and pick.is_plain and pick.rows.is_same(logits) and pick.result.graph is product.graph:
+            logit = head.logit(weight, as_vector(b, pick.labels))
+            vectors |= dict.fromkeys(views.aliases(pick.result, views.widened), logit)
+    picked = in_place_of(b, Ruler(b, match["target"], head.hidden), vectors)
+    if isinstance(picked, Declined):
+        return picked
+    statistics = b.fused(LINEAR_ONLINE_MAX_SUM, b.as_matrix(head.hidden), weight, target, head.bias, **shard)
+    return {**dict(zip(match.root.outputs, statistics, strict=False)), **picked}
+
+
+@rule("lm-head", PATTERN)
 def fuse_head(match: Match, b: Builder) -> Replacement | Declined:
     """A MatMul or Gemm whose logits feed only the loss becomes FusedLinearOnlineMaxSum."""
-    path = _trace(match["logits"])
-    assert path is not None
-    product = path.product
-    hidden, weight = graphs.operand(product, 0), graphs.operand(product, 1)
-    if facts_of(weight).rank != 2 or not shape_of(hidden) or path.logits.axis != len(path.logits.shape) - 1:
+    product, hidden, weight = match.nodes[-1], match["hidden"], match["weight"]
+    if facts_of(weight).rank != 2 or not shape_of(hidden):
         return Declined("the product is not of rows by one matrix of weights")
     if product.graph is not match.root.graph:
         return Declined("the head lies outside the subgraph that holds the loss")
     if any(graphs.producer(each, "DequantizeLinear") for each in views.trail(weight, _rearranged)):
         return Declined("the head is quantised, and a fused one would hold its weight as floats")
 
-    gemm = Call.of(product)
-    head = _Head(b, b.Transpose(hidden, perm=[1, 0]) if gemm.attribute("transA") else hidden)
-    bias = graphs.optional_operand(product, 2)
-    if (gemm.attribute("alpha", 1) != 1 and not head.scale("Mul", gemm.attribute("alpha"))) or (
-        bias and (gemm.attribute("beta", 1) != 1 or not head.add(bias, path.logits))
-    ):
-        return Declined("the Gemm scales its terms, or adds more than one number per class")
-    for node, rows in path.steps:
-        if not head.take(node, rows):
-            return Declined(f"the logits pass through {node.op_type} between the head and the loss")
-
-    old = match.root.outputs
-    statistics = {value: value for value in old}
-    if reader := surviving_reader(path.values, statistics, ignore_shapes=True):
-        return _needed_in_full(reader)
+    by_rows = b.Transpose(hidden, perm=[1, 0]) if product.attributes.get_int("transA") else hidden
+    by_classes, chunks = _by_classes(b, weight, product), _chunks(match)
+    selected: dict[ir.Node, Sequence[ir.Value]] = {}
+    heads = [_Head(b, by_rows, selected) for _ in chunks]
+    replacement: dict[ir.Value, ir.Value] = {}
+    for chunk, head in zip(chunks, heads, strict=True):
+        if isinstance(answer := _fuse(b, chunk, head, by_classes), Declined):
+            return answer
+        replacement |= answer
+    logits = list(
+        dict.fromkeys(value for chunk in chunks for node in chunk.nodes[1:] for value in node.outputs)
+    )
     # A weight that stays for other readers can go on being measured.
-    leaving = path.values if other_reader(weight, [product]) else [*path.values, weight]
-    replacement = Ruler(b, hidden, head.hidden, weight).for_shape_readers(leaving)
-    if reader := surviving_reader(path.values, replacement | statistics):
-        return _needed_in_full(reader)
-    shard, target, classes = FusedNode.of(match.root).attributes, match["target"], path.logits.classes
-    if shard["vocab_end_index"] == WHOLE_VOCABULARY:
-        if not isinstance(classes, int):
-            return Declined("the vocabulary size is not fixed", "fix it with --dim")
-        shard, target = {**shard, "vocab_end_index": classes}, checked_labels(b, target, classes)
-    operands = b.as_matrix(head.hidden), _by_classes(b, weight, product), target, head.bias
-    return {**dict(zip(old, b.fused(LINEAR_ONLINE_MAX_SUM, *operands, **shard), strict=False)), **replacement}
+    leaving = [] if other_reader(weight, [product]) else [weight]
+    ruler = Ruler(b, hidden, *(head.hidden for head in heads), weight)
+    reason = "the logits are needed in full anyway: they are also {}"
+    return without(logits, reason, replacement, ruler, leaving)

@@ -5,66 +5,48 @@
 `log(a) - b` is a loss only if `a` also divides such exponentials, or is a sum of them.
 """
 
-from collections.abc import Iterator
+import itertools
 
 import onnx_ir as ir
 
 from opfuse.core.building.builder import Builder
-from opfuse.core.graph import dims, graphs
+from opfuse.core.graph import dims
 from opfuse.core.graph.facts import FLOAT32, dtype_of, known_shape, shape_of
-from opfuse.core.patterns import Match, Var, op, through, views
+from opfuse.core.patterns import Match, Var, column, op, rows, through, views
 from opfuse.core.rules import Declined, Replacement, decline_unless_float, rule
 from opfuse.custom_ops.cross_entropy_loss import CROSS_ENTROPY_LOSS
-from opfuse.passes.support.rows import Rows, as_vector
+from opfuse.passes.support.shaping import as_vector
 
 LOG_SUM = through(views.reshaped, op.Log(Var("sum"))).named("log")
-predicted = Var("predicted")
-PATTERN = (
-    op.Sub(LOG_SUM, predicted)
-    | op.Add(LOG_SUM, op.Neg(predicted))
-    | op.Sub(predicted, LOG_SUM).named("negated")
+LOSS = LOG_SUM - Var("predicted") | (Var("predicted") - LOG_SUM).named("negated")
+EXPONENTIALS = op.Exp(rows("logits") - column(Var("max")))
+SOFTMAX = (EXPONENTIALS / column(Var("divisor"))).where(
+    lambda match: shape_of(match.result) == shape_of(match["logits"])
 )
-
-EXPONENTIALS = op.Exp(op.Sub(Var("logits"), Var("max")))
-SOFTMAX = op.Div(EXPONENTIALS, Var("divisor")) | op.Mul(EXPONENTIALS, op.Reciprocal(Var("divisor")))
 
 # What may stand between one shard's sum and the total. Collectives are in other domains.
 _COMBINERS = ("Add", "Sum", "ReduceSum", "Concat", "Split", "Slice", "Gather", "Cast")
 _SEARCH_LIMIT = 256
 
 
-def _is_per_row(column: ir.Value, logits: ir.Value) -> bool:
-    rows = Rows.of(logits, -1)
-    return rows is not None and rows.has_column(column)
-
-
-def _softmaxes(total: ir.Value) -> Iterator[Match]:
-    columns = views.aliases(views.origin(total, views.reshaped), views.reshaped)
-    readers = [node for column in columns for node in column.consumers()]
-    readers += [
-        node for each in readers if each.op_type == "Reciprocal" for node in each.outputs[0].consumers()
+def _softmaxes(loss: Match) -> list[Match]:
+    """Each shard's softmax that the loss's sum divides, directly or through its reciprocal."""
+    columns = list(views.aliases(views.origin(loss["sum"], views.reshaped), views.reshaped))
+    results = [value for each in columns for node in each.consumers() for value in node.outputs]
+    results += [value for each in results for node in each.consumers() for value in node.outputs]
+    matches = (next(SOFTMAX.matches(value), None) for value in dict.fromkeys(results))
+    return [
+        each for each in matches if each and each["divisor"] in columns and each.root.graph is loss.root.graph
     ]
-    for node in dict.fromkeys(readers):
-        if node.graph is None or not node.outputs:
-            continue
-        for match in SOFTMAX.matches(node.outputs[0]):
-            logits = match["logits"]
-            if match["divisor"] in columns and all(
-                _is_per_row(match[name], logits) for name in ("max", "divisor")
-            ):
-                yield match
 
 
 def _summed_exponentials(total: ir.Value) -> Match | None:
     pending = [total]
-    for value in pending:
-        node = views.origin(value, views.reshaped).producer()
-        if node is None or len(pending) > _SEARCH_LIMIT:
-            continue
-        match = EXPONENTIALS.first(graphs.operand(node, 0)) if graphs.is_op(node, "ReduceSum") else None
-        if match is not None and _is_per_row(match["max"], match["logits"]):
+    for value in itertools.islice(pending, _SEARCH_LIMIT):
+        source = views.origin(value, views.reshaped)
+        if match := op.ReduceSum(EXPONENTIALS).first(source):
             return match
-        if node.domain or node.op_type in _COMBINERS:
+        if (node := source.producer()) and (node.domain or node.op_type in _COMBINERS):
             pending.extend(each for each in node.inputs if each is not None and each not in pending)
     return None
 
@@ -73,11 +55,10 @@ def _as_rows(b: Builder, value: ir.Value) -> ir.Value:
     return b.cast(as_vector(b, value), FLOAT32)
 
 
-@rule("loss-tail", PATTERN, order=60)
+@rule("loss-tail", LOSS.having("softmaxes", _softmaxes, size=EXPONENTIALS.size + 1))
 def fuse_tail(match: Match, b: Builder) -> Replacement | Declined:
     """log(sum) - predicted, with exp(logits - max) / sum where it exists, becomes the fused loss."""
-    total, result = match["sum"], match.root.outputs[0]
-    softmaxes = [each for each in _softmaxes(total) if each.root.graph is match.root.graph]
+    total, softmaxes = match["sum"], match.found["softmaxes"]
     evidence = softmaxes[0] if softmaxes else _summed_exponentials(total)
     if evidence is None:
         return Declined("the logarithm's operand is not known to be a softmax's row sum", lookalike=True)
@@ -85,11 +66,9 @@ def fuse_tail(match: Match, b: Builder) -> Replacement | Declined:
         match["predicted"], "the logit"
     ):
         return declined
-    rows = dims.product(known_shape(total))
-    if (
-        shape_of(match["predicted"]) != shape_of(match["log"])
-        or dims.product(known_shape(evidence["max"])) != rows
-    ):
+    if shape_of(match["predicted"]) != shape_of(match["log"]) or dims.product(
+        known_shape(evidence["max"])
+    ) != dims.product(known_shape(total)):
         return Declined(
             "the maximum, the sum and the predicted logit are not proven to have the same rows",
             "give the logits and the labels the same dimension names when exporting, or fix both with --dim",
@@ -106,8 +85,8 @@ def fuse_tail(match: Match, b: Builder) -> Replacement | Declined:
         for each in softmaxes or [evidence]
     ]
     loss = b.Neg(outputs[0][0]) if "negated" in match else outputs[0][0]
-    replacement = {result: b.cast(b.reshape_like(loss, match["predicted"]), dtype_of(total))}
+    replacement = {match.result: b.cast(b.reshape_like(loss, match["predicted"]), dtype_of(total))}
     for each, (_, softmax) in zip(softmaxes, outputs[: len(softmaxes)], strict=True):
         logits = views.origin(each["logits"], views.widened)
-        replacement[each.root.outputs[0]] = b.cast(b.reshape_like(softmax, logits), dtype_of(total))
+        replacement[each.result] = b.cast(b.reshape_like(softmax, logits), dtype_of(total))
     return replacement

@@ -7,7 +7,6 @@ chain is fused only if that term is provably tiny.
 
 import itertools
 import math
-from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
@@ -17,7 +16,7 @@ from opfuse.core.graph import dims, graphs
 from opfuse.core.graph.facts import Array, dtype_of, facts_of, known_shape, shape_of
 from opfuse.core.inference import constant_of, stored_tensor
 from opfuse.core.inference.shapes import COMPARISONS, RESHAPES
-from opfuse.core.patterns import Match, op, views
+from opfuse.core.patterns import Const, Match, Pattern, Var, chain, through, views
 from opfuse.core.rules import Declined, Replacement, decline_unless_float, other_reader, rule
 from opfuse.passes.support.windows import build_scale, is_scalar, window_of
 
@@ -38,74 +37,60 @@ _PASSING_ON = (
 _SEARCH_LIMIT = 64
 
 
-@dataclass(frozen=True)
-class _Step:
-    node: ir.Node
-    x: ir.Value
-    constant: ir.Value
-
-    @property
-    def multiplies(self) -> bool:
-        return self.node.op_type in ("Mul", "Div")
-
-
-def _as_step(node: ir.Node | None) -> _Step | None:
-    if node is None or not graphs.is_op(node, "Add", "Sub", "Mul", "Div"):
-        return None
-    left, right = graphs.operand(node, 0), graphs.operand(node, 1)
-    if facts_of(left).constant == facts_of(right).constant or (
-        node.op_type == "Div" and facts_of(left).constant
-    ):
-        return None
-    step = _Step(node, right, left) if facts_of(left).constant else _Step(node, left, right)
+def _step(before: Pattern) -> Pattern:
+    x, c = before.only(lambda value: not facts_of(value).constant), Const("c")
     # A linear layer adds its own bias for free.
-    return None if node.op_type == "Add" and graphs.producer(step.x, "MatMul", "Gemm", "Conv") else step
+    unbiased = x.only(lambda value: not graphs.producer(value, "MatMul", "Gemm", "Conv"))
+    return (
+        (unbiased + c).named("+")
+        | (x - c).named("-")
+        | (c - x).named("from")
+        | (x * c).named("*")
+        | (x / c).named("/")
+    )
 
 
-def _chain(last: ir.Node) -> list[_Step]:
-    """The steps that end at `last`, in order. Each but the last feeds only the next."""
-    steps: list[_Step] = []
-    step = _as_step(last)
-    while step is not None:
-        steps.append(step)
-        reader, step = step.node, None
-        for value in views.trail(steps[-1].x, views.copied):
-            source = value.producer()
-            if source is None or source.graph is not last.graph or other_reader(value, [reader]):
-                break
-            reader = source
-        else:
-            step = _as_step(reader)
-    return steps[::-1]
+STEP = _step(Var("before"))
 
 
-def _ends_a_chain(match: Match) -> bool:
-    result = match.root.outputs[0]
-    following = [node for node in result.consumers() if node.graph is result.graph and _as_step(node)]
-    if following and not other_reader(result, following[:1]):
-        return False
-    steps = _chain(match.root)
-    kinds = [step.multiplies for step in steps]
+def _sole_reader(value: ir.Value) -> ir.Node | None:
+    readers = (node for node in graphs.readers(value) if not graphs.is_op(node, "Shape"))
+    first = next(readers, None)
+    return first if first and first.graph is value.graph and not other_reader(value, [first]) else None
+
+
+def _is_last(value: ir.Value) -> bool:
+    reader = _sole_reader(value)
+    return reader is None or not reader.outputs or not any(STEP.matches(reader.outputs[0]))
+
+
+def _steps(match: Match) -> list[Match] | None:
+    """All of them, if they both multiply and add."""
+    steps = [*match.found["steps"], match]
+    multiplies = ["*" in step or "/" in step for step in steps]
     # Mul then Add is the `scale` pass's to decide.
-    is_mul_add = kinds == [True, False] and steps[0].node.op_type == "Mul"
-    return len(set(kinds)) == 2 and not is_mul_add
+    is_mul_add = multiplies == [True, False] and "*" in steps[0]
+    return steps if len(set(multiplies)) == 2 and not is_mul_add else None
 
 
-def _fold(steps: list[_Step], constants: list[Array]) -> list[tuple[Array, Array]]:
+INNER_STEP = through(views.copied, STEP).where(
+    lambda step: all(_sole_reader(node.outputs[0]) for node in step.nodes)
+)
+PATTERN = _step(chain(Var("x"), INNER_STEP)).only(_is_last).having("chain", _steps, size=1)
+
+
+def _fold(steps: list[Match], constants: list[Array]) -> list[tuple[Array, Array]]:
     """The (scale, bias) that the chain amounts to after each step."""
     scale, bias, history = np.ones(()), np.zeros(()), []
     for step, constant in zip(steps, constants, strict=True):
-        match step.node.op_type:
-            case "Mul":
-                scale, bias = scale * constant, bias * constant
-            case "Div":
-                scale, bias = scale / constant, bias / constant
-            case "Add":
-                bias = bias + constant
-            case _ if step.node.inputs[0] is step.x:
-                bias = bias - constant
-            case _:
-                scale, bias = -scale, constant - bias
+        if "*" in step:
+            scale, bias = scale * constant, bias * constant
+        elif "/" in step:
+            scale, bias = scale / constant, bias / constant
+        elif "from" in step:
+            scale, bias = -scale, constant - bias
+        else:
+            bias = bias + constant if "+" in step else bias - constant
         history.append((scale, bias))
     return history
 
@@ -138,9 +123,9 @@ def _abrupt_reader(result: ir.Value) -> str | None:
     return None
 
 
-def _stored_numbers(steps: list[_Step]) -> int:
+def _stored_numbers(steps: list[Match]) -> int:
     """How many numbers the model stores for these constants, which it may expand as it runs."""
-    count, seen, pending = 0, set(), [step.constant for step in steps]
+    count, seen, pending = 0, set(), [step["c"] for step in steps]
     while pending:
         value = pending.pop()
         if value in seen:
@@ -154,7 +139,7 @@ def _stored_numbers(steps: list[_Step]) -> int:
     return count
 
 
-def _size_objection(steps: list[_Step], size: int) -> Declined | None:
+def _size_objection(steps: list[Match], size: int) -> Declined | None:
     if size == 0:
         return Declined("a constant is empty, so there is nothing to compute")
     if size > _SMALL_TABLE and size > _stored_numbers(steps):
@@ -164,19 +149,18 @@ def _size_objection(steps: list[_Step], size: int) -> Declined | None:
     return None
 
 
-@rule("normalize", (op.Add() | op.Sub() | op.Mul() | op.Div()).where(_ends_a_chain), order=20)
+@rule("normalize", PATTERN)
 def fuse_chain(match: Match, b: Builder) -> Replacement | Declined:
     """(x - mean) / std and similar chains of constants become Scale, where rounding stays harmless."""
-    steps = _chain(match.root)
-    x = steps[0].x
-    last_factor = max(index for index, step in enumerate(steps) if step.multiplies)
-    if all(is_scalar(shape_of(step.constant)) for step in steps[: last_factor + 1]):
+    steps, x = match.found["chain"], match["x"]
+    last_factor = max(index for index, step in enumerate(steps) if "*" in step or "/" in step)
+    if all(is_scalar(shape_of(step["c"])) for step in steps[: last_factor + 1]):
         return Declined("the scale is a scalar", lookalike=True)
     if declined := decline_unless_float(x, "x"):
         return declined
-    if reader := _abrupt_reader(match.root.outputs[0]):
+    if reader := _abrupt_reader(match.result):
         return Declined(f"the result reaches {reader}, where a change in its last bit could show")
-    found = [constant_of(step.constant) for step in steps]
+    found = [constant_of(step["c"]) for step in steps]
     constants = [array.astype(np.float64) for array in found if array is not None]
     if len(constants) < len(steps):
         return Declined("a constant could not be evaluated, so the rounding cannot be bounded")
@@ -196,9 +180,8 @@ def fuse_chain(match: Match, b: Builder) -> Replacement | Declined:
         rounded = [array.astype(dtype.numpy()) for array in np.broadcast_arrays(*history[-1])]
         if declined := _rounding_objection(history, rounded):
             return declined
-    result = match.root.outputs[0]
     scale, bias = (
-        b.constant(array.reshape(shape), None, f"{result.name}/{role}")
+        b.constant(array.reshape(shape), None, f"{match.result.name}/{role}")
         for role, array in zip(("scale", "bias"), rounded, strict=True)
     )
-    return {result: build_scale(b, x, scale, bias, window)}
+    return {match.result: build_scale(b, x, scale, bias, window)}

@@ -5,48 +5,28 @@
 m, s and p are the shard's own statistics. Whatever joins the shards stays as it is.
 """
 
-import math
-from dataclasses import dataclass
-
 import onnx_ir as ir
 
-from opfuse.core.building.adjoints import only_where
 from opfuse.core.building.builder import Builder
 from opfuse.core.building.sizes import Ruler
 from opfuse.core.graph import graphs
-from opfuse.core.graph.facts import FLOAT32, dtype_of, known_shape
-from opfuse.core.patterns import Match, op, views
-from opfuse.core.rules import (
-    WITHOUT_THAT_READER,
-    Declined,
-    Replacement,
-    decline_unless_float,
-    rule,
-    surviving_reader,
-)
+from opfuse.core.graph.facts import FLOAT32, known_shape
+from opfuse.core.patterns import ROW, Match, Rows, Var, beside, column, op, rows, views
+from opfuse.core.rules import Declined, Replacement, decline_unless_float, rule, without
+from opfuse.custom_ops._statistics import shifted
+from opfuse.custom_ops._statistics.labels import locate
 from opfuse.custom_ops.cross_entropy_loss import CROSS_ENTROPY_LOSS
-from opfuse.custom_ops.online_max_sum import ONLINE_MAX_SUM, locate
+from opfuse.custom_ops.online_max_sum import ONLINE_MAX_SUM
 from opfuse.passes.support import formulas
 from opfuse.passes.support.picks import Pick, pick_of
-from opfuse.passes.support.rows import Rows, as_vector
+from opfuse.passes.support.shaping import as_matrix, as_vector, in_place_of
 from opfuse.passes.support.shard_masks import shard_mask_of
 
 _SEARCH_LIMIT = 64
 
-
-@dataclass(frozen=True)
-class _Shard:
-    logits: Rows
-    shift: ir.Value
-    picks: list[Pick]
-    # The shifted logits, their exponentials, and every view of those.
-    wide: list[ir.Value]
-
-
-def _readers(rows: list[Rows]) -> list[ir.Node]:
-    """The nodes that read any of these, in any shape."""
-    values = [alias for each in rows for alias in views.aliases(each.value, views.carried)]
-    return list(dict.fromkeys(node for value in values for node in value.consumers() if node.graph))
+SHIFTED = rows("shifted", rows("logits") - column(Var("shift")))
+TOTAL = op.ReduceSum(rows("exponentials", op.Exp(SHIFTED)), axes=ROW)
+MAXIMUM = op.ReduceMax(rows("logits"), axes=ROW)
 
 
 def _feeds_a_loss(total: ir.Value) -> bool:
@@ -60,90 +40,55 @@ def _feeds_a_loss(total: ir.Value) -> bool:
     return False
 
 
-def _shard(match: Match) -> _Shard | None:
-    summed = Rows.reduced_by(match.root)
-    exponentials = summed and summed.origin()
-    exp = exponentials and graphs.producer(exponentials.value, "Exp")
-    exponent = exponentials and exp and exponentials.operand(graphs.operand(exp, 0))
-    shifted = exponent and exponent.origin()
-    sub = shifted and graphs.producer(shifted.value, "Sub")
-    logits = shifted and sub and shifted.operand(graphs.operand(sub, 0))
-    shift = shifted and sub and shifted.column(graphs.operand(sub, 1))
-    if not (exponentials and shifted and logits and shift):
-        return None
-    aliases = shifted.aliases()
-    picks = [pick for node in _readers(aliases) if (pick := pick_of(node)) and pick.rows in aliases]
-    wide = [
-        value
-        for each in (*aliases, *exponentials.aliases())
-        for value in views.aliases(each.value, views.carried)
-    ]
+def _picks(match: Match) -> list[Pick] | None:
+    source = match.rows("shifted")
+    picks = [pick for node in source.readers() if (pick := pick_of(node)) and pick.rows.is_same(source)]
     # A sum with neither is some other softmax's, such as attention's.
-    is_loss = picks or _feeds_a_loss(match.root.outputs[0])
-    return _Shard(logits.origin(), shift, picks, list(dict.fromkeys(wide))) if is_loss else None
+    return picks if picks or _feeds_a_loss(match.result) else None
 
 
-def _maxima(logits: Rows, graph: ir.Graph | None) -> list[ir.Value]:
-    aliases = logits.aliases()
-    return [
-        node.outputs[0]
-        for node in _readers(aliases)
-        if graphs.is_op(node, "ReduceMax") and node.graph is graph and Rows.reduced_by(node) in aliases
-    ]
+def _views(rows: Rows) -> list[ir.Value]:
+    return list(views.aliases(rows.origin().value, views.moved))
 
 
-@rule("row-statistics", op.ReduceSum().where(_shard), order=70)
+@rule("row-statistics", TOTAL.having("picks", _picks))
 def fuse_statistics(match: Match, b: Builder) -> Replacement | Declined:
     """Each vocabulary shard's maximum, sum of exponentials and target logit become one OnlineMaxSum."""
-    shard = _shard(match)
-    assert shard is not None
-    pick = shard.picks[0] if shard.picks else None
-    if declined := decline_unless_float(shard.logits.value, "the logits") or (pick and pick.objection):
+    source, pick = match.rows("logits").origin(), next(iter(match.found["picks"]), None)
+    if declined := decline_unless_float(source.value, "the logits") or (pick and pick.objection):
         return declined
 
-    logits = shard.logits.as_matrix(b)
+    logits = as_matrix(b, source)
     mask = pick and shard_mask_of(pick)
     labels = mask.labels if mask else pick.labels if pick else None
-    ruler = Ruler(b, *(views.trail(labels, views.reshaped) if labels else ()), shard.logits.value, logits)
-    shift = b.cast(as_vector(b, shard.shift), FLOAT32)
+    ruler = Ruler(b, *(views.trail(labels, views.reshaped) if labels else ()), source.value, logits)
+    shift = b.cast(as_vector(b, match["shift"]), FLOAT32)
     stray = pick.stray(b, logits) if pick and pick.flat_index is not None and not mask else None
     if stray or labels is None:
         target = stray[2] if stray else b.Expand(b.constant(0), ruler.sizes(known_shape(logits)[:1]))
     else:
         target = as_vector(b, labels)
     vocabulary = {"vocab_start_index": mask.start, "vocab_end_index": mask.end} if mask else {}
-    maximum, total, predicted = b.fused(ONLINE_MAX_SUM, logits, target, **vocabulary)
+    maximum, total, predicted = own = b.fused(ONLINE_MAX_SUM, logits, target, **vocabulary)
 
-    gap = b.Sub(maximum, shift)
-    own_shift = formulas.row_formula(shard.shift)
-    if own_shift and (own_shift.source, own_shift.terms) == (shard.logits, formulas.MAX):
-        total = b.Add(total, gap)  # 0, or NaN for a row that is all -inf
+    own_shift = formulas.row_formula(match["shift"])
+    if own_shift and own_shift.terms == formulas.MAX and own_shift.source.is_same(source):
+        total = b.Add(total, b.Sub(maximum, shift))  # 0, or NaN for a row that is all -inf
     else:
-        # A power of e, so that an Exp left in a fused model always marks a pass over the vocabulary.
-        total = b.Mul(total, b.Pow(b.like(math.e, gap), gap))
-        predicted = b.Add(predicted, gap)
-        if mask:
-            predicted = only_where(b, locate(b, target, mask.start, mask.end)[0], predicted)
+        owned = locate(b, target, mask.start, mask.end)[0] if mask else None
+        _, total, predicted = shifted(b, own, shift, owned)
     if stray:
         predicted = b.Sub(b.cast(stray[0], FLOAT32), b.Gather(shift, stray[1]))
 
-    vectors = {
-        match.root.outputs[0]: total,
-        **dict.fromkeys(_maxima(shard.logits, match.root.graph), maximum),
-    }
+    maxima = [
+        each.result for each in beside(MAXIMUM, "logits", source) if each.root.graph is match.root.graph
+    ]
+    vectors = {match.result: total, **dict.fromkeys(maxima, maximum)}
     if pick:
         vectors[mask.result if mask else pick.result] = predicted
-    if not all(ruler.knows(known_shape(value)) for value in vectors):
-        return Declined("the shape of the statistics cannot be derived from the logits or the labels")
-    replacement = {
-        value: b.cast(ruler.reshape(vector, known_shape(value)), dtype_of(value))
-        for value, vector in vectors.items()
-    }
-    measured = [*shard.wide, *(each.value for each in shard.logits.aliases()[1:])]
-    replacement |= ruler.for_shape_readers(measured)
-    if reader := surviving_reader(shard.wide, replacement):
-        return Declined(
-            f"the shifted logits or their exponentials are needed in full anyway: they are also {reader}",
-            WITHOUT_THAT_READER,
-        )
-    return replacement
+    replacement = in_place_of(b, ruler, vectors)
+    if isinstance(replacement, Declined):
+        return replacement
+    wide = _views(match.rows("shifted")) + _views(match.rows("exponentials"))
+    reason = "the shifted logits or their exponentials are needed in full anyway: they are also {}"
+    return without(wide, reason, replacement, ruler, _views(source)[1:])

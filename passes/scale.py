@@ -5,23 +5,12 @@ import onnx_ir as ir
 from opfuse.core.building.builder import Builder
 from opfuse.core.building.sizes import Ruler
 from opfuse.core.graph.facts import known_shape, shape_of
-from opfuse.core.patterns import Match, Var, op
-from opfuse.core.rules import (
-    WITHOUT_THAT_READER,
-    Declined,
-    Replacement,
-    decline_unless_float,
-    other_reader,
-    rule,
-)
+from opfuse.core.patterns import Match, Var
+from opfuse.core.rules import Declined, Replacement, decline_unless_float, rule, without
 from opfuse.passes.support.windows import PRODUCT, build_scale, fit_to_window, scale_window, window_of
 
 bias = Var("bias")
-PATTERN = (
-    op.Add(PRODUCT, bias)
-    | op.Sub(PRODUCT, bias).named("minus bias")
-    | op.Sub(bias, PRODUCT).named("minus product")
-)
+PATTERN = PRODUCT + bias | (PRODUCT - bias).named("minus bias") | (bias - PRODUCT).named("minus product")
 
 
 def _is_residual(addend: ir.Value, scale: ir.Value, result: ir.Value) -> bool:
@@ -30,35 +19,27 @@ def _is_residual(addend: ir.Value, scale: ir.Value, result: ir.Value) -> bool:
     return spanned[0] == spanned[2] and sum(spanned[1]) < sum(spanned[0])
 
 
-@rule("scale", PATTERN, order=10)
+@rule("scale", PATTERN)
 def fuse_scale(match: Match, b: Builder) -> Replacement | Declined:
     """Mul then Add or Sub, broadcast over a run of axes, becomes Scale."""
     x, bias = match["x"], match["bias"]
     window = scale_window(x, match["scale"])
     if isinstance(window, Declined) and window.lookalike:
         return window
-    if _is_residual(bias, match["scale"], match.root.outputs[0]):
+    if _is_residual(bias, match["scale"], match.result):
         return Declined("the addend is full size, like a residual, so it is no bias", lookalike=True)
     if isinstance(window, Declined):
         return window
     if declined := decline_unless_float(bias, "the bias"):
         return declined
     bias_window = window_of(known_shape(x), known_shape(bias), "bias")
+    if isinstance(bias_window, Declined):
+        return bias_window
     if bias_window != window:
-        return (
-            bias_window
-            if isinstance(bias_window, Declined)
-            else Declined("scale and bias span different axes")
-        )
+        return Declined("scale and bias span different axes")
 
-    inner = [node.outputs[0] for node in match.nodes[1:]]
-    site = set(match.nodes)
-    for value in inner:
-        if reader := other_reader(value, site):
-            return Declined(
-                f"the product is also {reader}, so the Mul would have to stay", WITHOUT_THAT_READER
-            )
-    replacement = Ruler(b, x).for_shape_readers(inner)
     scale = fit_to_window(b, match["scale"], x, window, negate="minus product" in match)
     bias = fit_to_window(b, bias, x, window, negate="minus bias" in match)
-    return {match.root.outputs[0]: build_scale(b, x, scale, bias, window), **replacement}
+    products = [node.outputs[0] for node in match.nodes[1:]]
+    reason = "the product is also {}, so the Mul would have to stay"
+    return without(products, reason, {match.result: build_scale(b, x, scale, bias, window)}, Ruler(b, x))

@@ -6,7 +6,7 @@ from opfuse.core.rules import Declined, Replacement, rule
 from opfuse.passes.support.windows import PRODUCT, build_scale, fit_to_window, scale_window
 
 
-@rule("scale-no-bias", PRODUCT, order=30, default=False)
+@rule("scale-no-bias", PRODUCT, default=False)
 def fuse_lone_mul(match: Match, b: Builder) -> Replacement | Declined:
     """A lone Mul, broadcast over a run of axes, becomes Scale without a bias."""
     x = match["x"]

@@ -14,10 +14,9 @@ import onnx_ir as ir
 
 from opfuse.core.graph import dims, graphs
 from opfuse.core.graph.facts import known_shape, shape_of
-from opfuse.core.inference.call import GIVE_UP, Call
-from opfuse.core.patterns import views
+from opfuse.core.patterns import ROW, Match, Pattern, Rows, Var, op, rows, through, views
+from opfuse.custom_ops.online_max_sum import ONLINE_MAX_SUM
 from opfuse.passes.support.picks import Pick, pick_of
-from opfuse.passes.support.rows import Rows
 
 _MAX_DEPTH = 12
 
@@ -30,16 +29,23 @@ class Terms(NamedTuple):
     log_sum: int = 0
     predicted: int = 0
 
-    def plus(self, other: Terms, factor: int = 1) -> Terms:
-        return Terms(*(mine + factor * theirs for mine, theirs in zip(self, other, strict=True)))
+    def __add__(self, other: Terms) -> Terms:  # type: ignore[override]
+        return Terms(*(mine + theirs for mine, theirs in zip(self, other, strict=True)))
+
+    def __mul__(self, factor: int) -> Terms:  # type: ignore[override]
+        return Terms(*(factor * each for each in self))
+
+    def __sub__(self, other: Terms) -> Terms:
+        return self + other * -1
 
 
-LOGITS = Terms(logits=1)
-MAX = Terms(max=1)
-SHIFTED = Terms(logits=1, max=-1)
-LOG_PROBABILITIES = Terms(logits=1, max=-1, log_sum=-1)
-LOSS = Terms(log_sum=1, predicted=-1)
-LOG_LIKELIHOOD = Terms(log_sum=-1, predicted=1)
+LOGITS, MAX, LOG_SUM, PREDICTED = Terms(logits=1), Terms(max=1), Terms(log_sum=1), Terms(predicted=1)
+_LOG_PROBABILITIES = LOGITS - MAX - LOG_SUM
+
+_LOG_OF_SUM = op.Log(through(views.carried, op.ReduceSum(rows("exponentials", op.Exp(rows("x"))), axes=ROW)))
+_REDUCTION = op.ReduceMax(rows("x"), axes=ROW) | op.ReduceLogSumExp(rows("x"), axes=ROW)
+_STATISTICS = op.fused(ONLINE_MAX_SUM, rows("x", full=False))
+_LOG_OF_FUSED_SUM = op.Log(through(views.carried, _STATISTICS[1]))
 
 
 @dataclass(frozen=True)
@@ -57,24 +63,24 @@ class Formula:
     unsliced: Rows | None = None
 
     def plus(self, other: Formula | None, factor: int) -> Formula | None:
-        if other is None or other.source != self.source or (self.pick and other.pick):
+        if other is None or not other.source.is_same(self.source) or (self.pick and other.pick):
             return None
         return replace(
             other if other.pick else self,
-            terms=self.terms.plus(other.terms, factor),
+            terms=self.terms + other.terms * factor,
             wide=self.wide + other.wide,
             reductions=self.reductions + other.reductions,
         )
 
     def negated(self) -> Formula:
-        return replace(self, terms=Terms().plus(self.terms, -1))
+        return replace(self, terms=self.terms * -1)
 
     def reduced(self, result: ir.Value, terms: Terms) -> Formula:
         return replace(self, terms=terms, reductions=(*self.reductions, (result, terms)))
 
 
 def _sum(node: ir.Node, left: Formula | None, right: Formula | None) -> Formula | None:
-    return left and left.plus(right, 1 if node.op_type == "Add" else -1)
+    return left and left.plus(right, -1 if node.op_type == "Sub" else 1)
 
 
 def _shifted_logits(rows: Rows, depth: int) -> Formula:
@@ -88,10 +94,12 @@ def _sliced(rows: Rows, node: ir.Node, depth: int) -> Formula | None:
     if whole is None or rows.axis != len(rows.shape) - 1 or not whole.chosen_by(node) or depth > _MAX_DEPTH:
         return None
     inner = wide_formula(whole, depth + 1)
-    if inner.terms != LOG_PROBABILITIES or inner.unsliced:
+    if inner.terms != _LOG_PROBABILITIES or inner.unsliced:
         return None
-    logits = [each for each in inner.source.aliases() if (each.shape, each.axis) == (whole.shape, whole.axis)]
-    return Formula(rows, inner.terms, wide=inner.wide, unsliced=logits[0]) if logits else None
+    views_of_source = views.aliases(inner.source.value, views.moved)
+    alike = (Rows(each, whole.axis) for each in views_of_source if shape_of(each) == whole.shape)
+    logits = next(filter(inner.source.is_same, alike), None)
+    return Formula(rows, inner.terms, wide=inner.wide, unsliced=logits) if logits else None
 
 
 def _computed(rows: Rows, depth: int) -> Formula | None:
@@ -104,7 +112,7 @@ def _computed(rows: Rows, depth: int) -> Formula | None:
     if node.op_type == "LogSoftmax":
         if first is None or first != Rows.of(first.value, node.attributes.get_int("axis", -1)):
             return None
-        return replace(_shifted_logits(first, depth + 1), terms=LOG_PROBABILITIES)
+        return replace(_shifted_logits(first, depth + 1), terms=_LOG_PROBABILITIES)
     if node.op_type == "Neg":
         inner = first and wide_formula(first, depth + 1)
         # Negated logits are just other logits.
@@ -127,41 +135,26 @@ def wide_formula(rows: Rows, depth: int = 0) -> Formula:
     return replace(formula, wide=(*formula.wide, *(each.value for each in trail)))
 
 
-def _log_of_sum(log: ir.Node, depth: int) -> Formula | None:
-    total = graphs.producer(views.origin(graphs.operand(log, 0), views.carried), "ReduceSum")
-    summed = total and Rows.reduced_by(total)
-    trail = list(summed.trail()) if summed else []
-    exp = graphs.producer(trail[-1].value, "Exp") if trail else None
-    if exp is None:
+def _log_of_sum(result: ir.Value, depth: int) -> Formula | None:
+    if match := _LOG_OF_FUSED_SUM.first(result):
+        return Formula(match.rows("x").origin(), LOG_SUM)
+    if (match := _LOG_OF_SUM.first(result)) is None:
         return None
-    exponent = wide_formula(Rows(graphs.operand(exp, 0), trail[-1].axis), depth + 1)
+    exponent = wide_formula(match.rows("x"), depth + 1)
     # Without the shift the sum can overflow, and a fused one would not.
-    if exponent.terms != SHIFTED:
+    if exponent.terms != LOGITS - MAX:
         return None
-    wide = (*exponent.wide, *(each.value for each in trail))
-    return replace(exponent, wide=wide).reduced(log.outputs[0], Terms(log_sum=1))
+    wide = (*exponent.wide, *(each.value for each in match.rows("exponentials").trail()))
+    return replace(exponent, wide=wide).reduced(result, LOG_SUM)
 
 
 def _leading_rows(part: Rows) -> tuple[Rows, dims.Dim, dims.Dim] | None:
     """If these rows are a run along another tensor's first axis: that tensor, and where the run starts and ends."""
     node = graphs.producer(part.value, "Slice", "Split", "Gather")
-    whole = node and Rows.of(graphs.operand(node, 0), part.axis - len(part.shape))
-    if not node or not whole or whole.axis == 0:
+    if node is None:
         return None
-    if node.op_type == "Split":
-        earlier = [shape_of(each) for each in node.outputs[: part.value.index()]]
-        if node.attributes.get_int("axis") or not all(earlier):
-            return None
-        offset = sum(shape[0] for shape in earlier if shape)
-        return whole, offset, offset + part.shape[0]
-    if node.op_type == "Gather":
-        index = None if node.attributes.get_int("axis", 0) else views.scalar(node.inputs[1])
-        return None if index is None else (whole, int(index), int(index) + 1)
-    try:
-        [(axis, start, _, step)] = Call.of(node).slices()
-    except GIVE_UP:
-        return None
-    return (whole, start, start + part.shape[0]) if (axis, step) == (0, 1) else None
+    whole, run = Rows.of(graphs.operand(node, 0), part.from_end), part.run_along(node)
+    return (whole, run[1], run[2]) if whole and whole.axis != 0 and run and run[0] == 0 else None
 
 
 def _joined(concat: ir.Node, depth: int) -> Formula | None:
@@ -186,13 +179,16 @@ def row_formula(value: ir.Value, depth: int = 0) -> Formula | None:
     """The meaning of a value with one number per row, if it is made of the statistics alone."""
     result = views.origin(value, views.carried)
     node = result.producer()
-    if node is None or node.domain or depth > _MAX_DEPTH or shape_of(result) is None:
+    if node is None or depth > _MAX_DEPTH or shape_of(result) is None:
         return None
+    if node.domain:
+        maximum = _STATISTICS.first(result)
+        return Formula(maximum.rows("x").origin(), MAX) if maximum else None
     match node.op_type:
         case "Neg":
             inner = row_formula(graphs.operand(node, 0), depth + 1)
             return inner and inner.negated()
-        case "Add" | "Sub":
+        case "Add" | "Sub" | "Sum" if len(node.inputs) == 2:
             left, right = graphs.operand(node, 0), graphs.operand(node, 1)
             first = row_formula(left, depth + 1)
             total = first and _sum(node, first, row_formula(right, depth + 1))
@@ -200,17 +196,45 @@ def row_formula(value: ir.Value, depth: int = 0) -> Formula | None:
             is_per_row = total and dims.product(known_shape(result)) == total.source.count
             return total if is_per_row or (total and total.pick and total.pick.objection) else None
         case "Log":
-            return _log_of_sum(node, depth)
+            return _log_of_sum(result, depth)
         case "Concat":
             return _joined(node, depth)
-        case "ReduceMax" | "ReduceLogSumExp" if rows := Rows.reduced_by(node):
-            formula = _shifted_logits(rows, depth + 1)
-            own = Terms(logits=-1, max=1, log_sum=int(node.op_type == "ReduceLogSumExp"))
-            return formula.reduced(result, formula.terms.plus(own))
+        case "ReduceMax" | "ReduceLogSumExp" if reduction := _REDUCTION.first(result):
+            formula = _shifted_logits(reduction.rows("x"), depth + 1)
+            own = MAX if node.op_type == "ReduceMax" else MAX + LOG_SUM
+            return formula.reduced(result, formula.terms - LOGITS + own)
     if (pick := pick_of(node)) is None:
         return None
     formula = wide_formula(pick.rows, depth + 1)
-    terms = formula.terms.plus(Terms(logits=-1, max=1, predicted=1), formula.terms.logits)
+    terms = formula.terms + (MAX + PREDICTED - LOGITS) * formula.terms.logits
     formula = replace(formula, pick=pick, picked=formula.terms)
     # A pick from the source itself costs nothing, so it can stay for any other reader.
     return formula.reduced(result, terms) if formula.wide else replace(formula, terms=terms)
+
+
+# Spelled out, a loss is a maximum, a subtraction, Exp, a sum, Log, a pick and another subtraction.
+_NODES = 7
+_LAST_NODE = (
+    op.Sub() | op.Add() | op.Sum() | op.GatherElements() | op.GatherND() | op.Gather() | op.ReduceSum()
+)
+
+
+def equal_to(*accepted: Terms) -> Pattern:
+    """A value with one number per row that comes to any of these. It binds its Formula as "formula"."""
+
+    def read(match: Match) -> Formula | None:
+        formula = row_formula(match.result)
+        return formula if formula and formula.terms in accepted else None
+
+    return _LAST_NODE.having("formula", read, size=_NODES - 1)
+
+
+def rows_equal_to(terms: Terms, axis: int) -> Pattern:
+    """The same for a full-size value whose classes lie along the axis."""
+
+    def read(match: Match) -> Formula | None:
+        found = Rows.of(match["scores"], axis)
+        formula = wide_formula(found) if found else None
+        return formula if formula and formula.terms == terms else None
+
+    return Var("scores").having("formula", read, size=_NODES - 1)

@@ -13,11 +13,11 @@ from opfuse.core.graph import dims, graphs
 from opfuse.core.graph.dims import Shape
 from opfuse.core.graph.facts import INT64, LABEL_TYPES, dtype_of, facts_of, known_shape, shape_of
 from opfuse.core.inference import constant_of
-from opfuse.core.patterns import views
+from opfuse.core.patterns import ROW, Rows, Var, op, rows, through, views
 from opfuse.core.rules import Declined
-from opfuse.passes.support.rows import Rows, as_vector
+from opfuse.passes.support.shaping import as_vector
 
-GATHERS = ("GatherElements", "GatherND", "Gather")
+ONE_HOT = op.ReduceSum(rows("data") * through(views.carried, op.OneHot(Var("labels"))), axes=ROW)
 
 
 @dataclass(frozen=True)
@@ -32,8 +32,9 @@ class Pick:
     # Why it cannot be fused, though it is a pick.
     objection: Declined | None = None
 
-    def label_vector(self, b: Builder) -> ir.Value:
-        return as_vector(b, self.labels)
+    @property
+    def is_plain(self) -> bool:
+        return self.flat_index is None and self.objection is None
 
     def stray(self, b: Builder, logits: ir.Value) -> tuple[ir.Value, ir.Value, ir.Value]:
         """What the flat index reaches in a matrix of logits: the logit, its row and its column."""
@@ -50,11 +51,9 @@ def _counts(value: ir.Value, grid: Shape, axis: int, step: dims.Dim = 1) -> bool
     if sizes is not None and isinstance(step, int) and (array := constant_of(value)) is not None:
         return np.array_equal(array.ravel(), np.indices(sizes)[axis].ravel() * step)
     source = views.origin(value, views.carried)
-    if product := graphs.producer(source, "Mul"):
-        factors = graphs.operand(product, 0), graphs.operand(product, 1)
-        return any(
-            _holds(factor, step) and _counts(other, grid, axis) for other, factor in (factors, factors[::-1])
-        )
+    if graphs.producer(source, "Mul"):
+        products = (Var("count") * Var("step")).matches(source)
+        return any(_holds(each["step"], step) and _counts(each["count"], grid, axis) for each in products)
     if expand := graphs.producer(source, "Expand"):
         spread = shape_of(graphs.operand(expand, 0)) or ()
         along_axis = tuple(dim if index == axis else 1 for index, dim in enumerate(grid))
@@ -141,30 +140,17 @@ def _by_flat_index(node: ir.Node, data: ir.Value, index: ir.Value) -> Pick | Non
     return None
 
 
-def _by_one_hot(node: ir.Node) -> Pick | None:
-    summed = Rows.reduced_by(node)
-    product = summed and graphs.producer(summed.value, "Mul")
-    if not summed or not product:
-        return None
-    factors = graphs.operand(product, 0), graphs.operand(product, 1)
-    for mask, data in factors, factors[::-1]:
-        one_hot = graphs.producer(views.origin(mask, views.carried), "OneHot")
-        if one_hot and (rows := summed.operand(data)):
-            objection = Declined(
-                "a one-hot product makes NaN of any -inf in the row, which a fused loss would not",
-                "take the target with a gather",
-            )
-            return Pick(node.outputs[0], rows, graphs.operand(one_hot, 0), objection=objection)
-    return None
+_GATHERS = {"GatherElements": _along_axis, "GatherND": _by_coordinates, "Gather": _by_flat_index}
 
 
-def pick_of(node: ir.Node | None) -> Pick | None:
-    if node is not None and graphs.is_op(node, "ReduceSum"):
-        return _by_one_hot(node)
-    if node is None or not graphs.is_op(node, *GATHERS):
+def pick_of(node: ir.Node) -> Pick | None:
+    if graphs.is_op(node, "ReduceSum") and (match := ONE_HOT.first(node.outputs[0])):
+        objection = Declined(
+            "a one-hot product makes NaN of any -inf in the row, which a fused loss would not",
+            "take the target with a gather",
+        )
+        return Pick(match.result, match.rows("data"), match["labels"], objection=objection)
+    if not graphs.is_op(node, *_GATHERS) or shape_of(node.outputs[0]) is None:
         return None
-    recognise = dict(zip(GATHERS, (_along_axis, _by_coordinates, _by_flat_index), strict=True))[node.op_type]
-    pick = recognise(node, graphs.operand(node, 0), graphs.operand(node, 1))
-    return (
-        pick if pick and dtype_of(pick.labels) in LABEL_TYPES and shape_of(pick.result) is not None else None
-    )
+    pick = _GATHERS[node.op_type](node, graphs.operand(node, 0), graphs.operand(node, 1))
+    return pick if pick and dtype_of(pick.labels) in LABEL_TYPES else None

@@ -9,10 +9,21 @@ import onnx_ir as ir
 
 from opfuse.core.graph import graphs
 from opfuse.core.graph.facts import LABEL_TYPES, dtype_of, shape_of
-from opfuse.core.patterns import views
+from opfuse.core.patterns import Var, op, views
 from opfuse.passes.support.picks import Pick
 
 _MAX_DEPTH = 6
+
+labels, amount, mask, kept = Var("labels"), Var("amount"), Var("mask"), Var("kept")
+filler = Var("filler").only(lambda value: views.filling(value) is not None)
+_SHIFT = labels + amount | (labels - amount).named("minus")
+_MASKED = (
+    op.Where(mask, kept, filler).named("kept if true")
+    | op.Where(mask, filler, kept)
+    | op.ScatterND(kept, op.Transpose(op.NonZero(mask), perm=[1, 0]), filler).where(
+        lambda match: match.root.attributes.get_string("reduction", "none") == "none"
+    )
+)
 
 
 @dataclass(frozen=True)
@@ -40,12 +51,9 @@ class _Condition:
 def _shifted(value: ir.Value) -> tuple[ir.Value, float]:
     """The value as labels + offset."""
     source = views.origin(value, views.carried)
-    if node := graphs.producer(source, "Add", "Sub"):
-        left, right = graphs.operand(node, 0), graphs.operand(node, 1)
-        if node.op_type == "Add" and views.scalar(left) is not None:
-            left, right = right, left
-        if (amount := views.scalar(right)) is not None:
-            return views.origin(left, views.carried), amount if node.op_type == "Add" else -amount
+    for match in _SHIFT.matches(source):
+        if (amount := views.scalar(match["amount"])) is not None:
+            return views.origin(match["labels"], views.carried), -amount if "minus" in match else amount
     return source, 0
 
 
@@ -81,39 +89,15 @@ def _condition(mask: ir.Value, depth: int = 0) -> _Condition | None:
     return None
 
 
-def _filling(value: ir.Value) -> float | None:
-    """The one number that a tensor is full of."""
-    source = views.origin(value, views.reshaped)
-    if node := graphs.producer(source, "ConstantOfShape"):
-        fill = node.attributes.get_tensor("value")
-        return 0 if fill is None else float(fill.numpy().item())
-    node = graphs.producer(source, "Expand")
-    return views.scalar(node.inputs[0] if node else source)
-
-
-def _masked(node: ir.Node | None) -> tuple[ir.Value, _Condition, float] | None:
-    """For a node that is `kept if condition else number`: those three."""
-    if node is not None and graphs.is_op(node, "Where"):
-        mask, kept, other = (graphs.operand(node, index) for index in range(3))
-        inverted = _filling(other) is None
-        kept, other = (other, kept) if inverted else (kept, other)
-    elif node is not None and graphs.is_op(node, "ScatterND"):
-        kept, places, other = (graphs.operand(node, index) for index in range(3))
-        transpose = graphs.producer(places, "Transpose")
-        non_zero = transpose and graphs.producer(transpose.inputs[0], "NonZero")
-        if not transpose or not non_zero or list(transpose.attributes.get_ints("perm") or (1, 0)) != [1, 0]:
-            return None
-        if node.attributes.get_string("reduction", "none") != "none":
-            return None
-        mask, inverted = graphs.operand(non_zero, 0), True
-    else:
+def _masked(value: ir.Value) -> tuple[ir.Value, _Condition, float] | None:
+    """For a value that is `kept if condition else number`: those three."""
+    match = next(_MASKED.matches(value), None)
+    if match is None or not shape_of(match["mask"]) == shape_of(match["kept"]) == shape_of(value) is not None:
         return None
-    condition, number = _condition(mask), _filling(other)
-    if condition is None or number is None or shape_of(mask) is None:
+    condition, number = _condition(match["mask"]), views.filling(match["filler"])
+    if condition is None or number is None:
         return None
-    if not shape_of(mask) == shape_of(kept) == shape_of(node.outputs[0]):
-        return None
-    return kept, ~condition if inverted else condition, number
+    return match["kept"], condition if "kept if true" in match else ~condition, number
 
 
 @dataclass(frozen=True)
@@ -127,7 +111,7 @@ class ShardMask:
 
 
 def shard_mask_of(pick: Pick) -> ShardMask | None:
-    index = _masked(views.origin(pick.labels, views.carried).producer())
+    index = _masked(views.origin(pick.labels, views.carried))
     if index is None:
         return None
     column, owned, spare = index
@@ -141,13 +125,13 @@ def shard_mask_of(pick: Pick) -> ShardMask | None:
     if dtype_of(owned.labels) not in LABEL_TYPES or shape_of(owned.labels) is None:
         return None
 
-    picked = views.aliases(pick.result, views.carried)
+    picked = list(views.aliases(pick.result, views.carried))
     readers = {node for value in picked for node in value.consumers() if node.op_type != "Shape"}
     readers = {node for node in readers if not any(output in picked for output in node.outputs)}
     if len(readers) != 1 or any(value.is_graph_output() for value in picked):
         return None
     [reader] = readers
-    zeroed = _masked(reader)
+    zeroed = _masked(reader.outputs[0]) if reader.outputs else None
     if zeroed is None or zeroed[0] not in picked or zeroed[1:] != (owned, 0):
         return None
     return ShardMask(reader.outputs[0], owned.labels, int(owned.start), int(owned.end))

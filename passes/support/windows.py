@@ -10,7 +10,7 @@ from opfuse.core.graph import dims
 from opfuse.core.graph.dims import Shape
 from opfuse.core.graph.facts import facts_of, known_shape, shape_of
 from opfuse.core.inference import stored_tensor
-from opfuse.core.patterns import Match, Pattern, Var, op, views
+from opfuse.core.patterns import Match, Pattern, Var, views
 from opfuse.core.rules import Declined, decline_unless_float
 from opfuse.custom_ops.scale import MAX_RANK, SCALE
 
@@ -26,7 +26,7 @@ def _x_is_broader(match: Match) -> bool:
 
 
 # Of a Mul's two operands, x is the one that spans more axes.
-PRODUCT: Pattern = op.Mul(Var("x"), Var("scale")).where(_x_is_broader).named("product")
+PRODUCT: Pattern = (Var("x") * Var("scale")).where(_x_is_broader).named("product")
 
 
 def is_scalar(shape: Shape | None) -> bool:

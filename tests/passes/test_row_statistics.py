@@ -1,6 +1,7 @@
 import itertools
 
 import numpy as np
+import onnx
 import pytest
 
 import opfuse
@@ -18,6 +19,13 @@ MASKINGS = {
     ),
     "clipped": ("i# = Clip(d#, zero, top#)", "p# = Where(out#, nothing, k#)"),
 }
+
+
+def wide_exponentials(proto):
+    """The Exp nodes of more than one number per row."""
+    graph = onnx.shape_inference.infer_shapes(proto).graph
+    ranks = {each.name: len(each.type.tensor_type.shape.dim) for each in graph.value_info}
+    return [node for node in graph.node if node.op_type == "Exp" and ranks.get(node.input[0]) != 1]
 
 
 def megatron(widths, masking="where", softmax=False, more="", outputs=""):
@@ -61,9 +69,11 @@ def feeds(widths):
 @pytest.mark.parametrize("widths", [(7,), (1,), (5, 3, 9)])
 @pytest.mark.parametrize("softmax", [False, True])
 def test_one_statistics_node_per_shard(masking, widths, softmax):
-    counts = operators(fuse(megatron(widths, masking, softmax), *feeds(widths)).model)
+    fused = fuse(megatron(widths, masking, softmax), *feeds(widths)).model
+    counts = operators(fused)
     assert counts["OnlineMaxSum"] == len(widths)
-    assert not {"Exp", "ReduceMax", "ReduceSum", "GatherElements", "Div", "NonZero"} & set(counts)
+    assert not wide_exponentials(fused)
+    assert not {"ReduceMax", "ReduceSum", "GatherElements", "Div", "NonZero"} & set(counts)
 
 
 @pytest.mark.parametrize("masking", ["where", "inverted", "scatter"])
@@ -75,7 +85,7 @@ def test_a_mask_becomes_the_vocabulary_range(masking):
 
 def test_an_unmasked_logit_that_is_read_keeps_the_graphs_own_masking():
     original = megatron((5, 3), outputs=", float[S, B] k1")
-    assert "Exp" not in operators(fuse(original, feeds((5, 3))[0]).model)
+    assert not wide_exponentials(fuse(original, feeds((5, 3))[0]).model)
 
 
 def test_a_rank_cut_at_the_all_reduces():
@@ -86,7 +96,7 @@ def test_a_rank_cut_at_the_all_reduces():
         last=[-1],
     )
     feed = {"x": normal(4, 7), "t": labels(7, 4, 1) - 3, "m": 9 * normal(4, 1)}
-    assert "Exp" not in operators(fuse(original, feed).model)
+    assert not wide_exponentials(fuse(original, feed).model)
 
 
 def test_a_predicted_logit_from_elsewhere():

@@ -131,6 +131,7 @@ class _Walk:
         return [facts_of(value) for value in graph.outputs]
 
     def node(self, node: ir.Node) -> None:
+        node.version = self.opsets.get(node.domain)  # its attributes' defaults depend on it
         call = Call.of(node, self._resolved(node))
         try:
             results = self._outputs(node, call)

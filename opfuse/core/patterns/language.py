@@ -1,39 +1,41 @@
-"""Patterns that read like the formula: `op.Add(op.Mul(x, scale), bias)`.
+"""Patterns that read like the formula: `x * scale + bias`, or `op.ReduceMean(x**2, axes=-1)`.
 
-Commutative operators match in either order, and nodes that change nothing are looked through.
+`op.Mul` names one operator, where `*` stands for every spelling of a product. Commutative operators match in
+either order, and nodes that change nothing are looked through.
 """
 
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+import enum
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from types import EllipsisType
+from typing import Any, TypeAlias
 
+import numpy as np
 import onnx_ir as ir
 
-from opfuse.core.patterns import views
+from opfuse.core.graph.facts import dtype_of, facts_of
+from opfuse.core.operators.operator import DOMAIN, Operator
+from opfuse.core.patterns import equality, views
+from opfuse.core.patterns.match import Match
+from opfuse.core.patterns.settings import has_setting, only_axis, setting
 
-_COMMUTATIVE = {"Add", "Mul", "Max", "Min", "And", "Or", "Equal"}
+_COMMUTATIVE = {"Add", "Sum", "Mul", "Max", "Min", "And", "Or", "Equal"}
+_serials = itertools.count()
+
+# A number or a list stands for a constant that holds it.
+PatternLike: TypeAlias = "Pattern | float | Sequence[float]"
 
 
-@dataclass(frozen=True)
-class Match:
-    values: Mapping[str, ir.Value] = field(default_factory=dict)
-    # The nodes matched or looked through, root first.
-    nodes: tuple[ir.Node, ...] = ()
+class Axes(enum.Enum):
+    ROW = "any one axis, which `rows` and `column` below it then follow"
 
-    def __getitem__(self, name: str) -> ir.Value:
-        return self.values[name]
 
-    def __contains__(self, name: str) -> bool:
-        return name in self.values
-
-    @property
-    def root(self) -> ir.Node:
-        return self.nodes[0]
-
-    def with_node(self, node: ir.Node | None) -> Match:
-        return self if node is None else Match(self.values, (*self.nodes, node))
+ROW = Axes.ROW
 
 
 class Pattern(abc.ABC):
@@ -43,152 +45,343 @@ class Pattern(abc.ABC):
 
     @property
     def root_types(self) -> frozenset[str]:
-        """The op types that the pattern's last node can have."""
+        """The op types that the pattern's last node can have; empty if it can have any."""
         return frozenset()
 
-    def may_bind(self, value: ir.Value) -> bool:
-        """A quick look at the value's producer. False only if `bind` would find nothing."""
-        return True
-
     @property
-    def crosses_copies(self) -> bool:
-        """Whether the pattern looks through the copies at its root by itself."""
-        return False
+    def size(self) -> int:
+        """How many nodes the formula has. Larger patterns are tried first."""
+        return 0
 
     def matches(self, value: ir.Value) -> Iterator[Match]:
         return self.bind(value, Match())
 
     def first(self, value: ir.Value) -> Match | None:
         """The first match, looking through copies at the root too."""
-        return next(through(views.copied, self).matches(value), None)
-
-    def __or__(self, other: Pattern) -> Pattern:
-        return _Either(self, other)
+        return next(past_copies(self).matches(value), None)
 
     def named(self, name: str) -> Pattern:
         """Also bind the matched value."""
-        return _Refined(self, Var(name).bind)
+        return Refined(self, Var(name).bind)
 
     def where(self, condition: Callable[[Match], object]) -> Pattern:
         """Drop matches that are no candidates at all. Real candidates are for the rule to decline."""
-        return _Refined(self, lambda _, match: iter([match] if condition(match) else []))
+        return Refined(self, lambda _, match: iter([match] if condition(match) else []))
+
+    def only(self, condition: Callable[[ir.Value], object]) -> Pattern:
+        """Like `where`, for a condition on the value, which is asked before any search."""
+        return Refined(self, lambda _, match: iter([match]), admits=condition)
+
+    def having(self, name: str, find: Callable[[Match], object], size: int = 0) -> Pattern:
+        """Keep what `find` gives as `match.found[name]`, and drop the match if that is None.
+
+        `size` is the number of nodes that it stands for.
+        """
+
+        def refine(_: ir.Value, match: Match) -> Iterator[Match]:
+            if (thing := find(match)) is not None:
+                yield match.with_found(name, thing)
+
+        return Refined(self, refine, size)
+
+    def __or__(self, other: Pattern) -> Pattern:
+        return _Either((self, other), max(self.size, other.size))
+
+    # Each spelling of arithmetic is listed here, and nowhere else.
+
+    def __neg__(self) -> Pattern:
+        return _spelled(op.Neg(self), op.Mul(self, -1))
+
+    def __add__(self, other: PatternLike) -> Pattern:
+        return _spelled(op.Add(self, other), op.Sum(self, other))
+
+    def __sub__(self, other: PatternLike) -> Pattern:
+        negated = -other if isinstance(other, int | float) else -_as_pattern(other)
+        return _spelled(op.Sub(self, other), op.Add(self, negated), op.Sum(self, negated))
+
+    def __mul__(self, other: PatternLike) -> Pattern:
+        pairs = (self, other), (other, self)
+        quotients = [
+            op.Div(left, divisor) for left, right in pairs if (divisor := _inverse(right)) is not None
+        ]
+        return _spelled(op.Mul(self, other), *(each.only(_is_float) for each in quotients))
+
+    def __truediv__(self, other: PatternLike) -> Pattern:
+        inverse = _inverse(other) if isinstance(other, int | float) else _as_pattern(other) ** -1
+        return _spelled(op.Div(self, other), op.Mul(self, inverse))
+
+    def __pow__(self, exponent: float) -> Pattern:
+        return self if exponent == 1 else _Power(self, exponent)
+
+    def __radd__(self, other: float) -> Pattern:
+        return self + other
+
+    def __rmul__(self, other: float) -> Pattern:
+        return self * other
+
+    def __rsub__(self, other: float) -> Pattern:
+        return _as_pattern(other) - self
+
+    def __rtruediv__(self, other: float) -> Pattern:
+        return self**-1 if other == 1 else _as_pattern(other) / self
+
+
+def _is_float(value: ir.Value) -> bool:
+    dtype = dtype_of(value)
+    return dtype is not None and dtype.is_floating_point()
+
+
+def _inverse(factor: PatternLike) -> PatternLike | None:
+    """What a division would have in the place of this factor, if the factor is a number or a negative power."""
+    if isinstance(factor, _Power) and factor.exponent < 0:
+        return factor.base**-factor.exponent
+    return 1 / factor if isinstance(factor, int | float) and factor else None
 
 
 @dataclass(frozen=True)
 class Var(Pattern):
-    """Any value. A name that is used twice must meet the same value."""
+    """Any value. A name that is used twice must meet equal values."""
 
     name: str
 
     def bind(self, value: ir.Value, match: Match) -> Iterator[Match]:
-        if self.name not in match:
-            yield Match({**match.values, self.name: value}, match.nodes)
-        elif views.origin(match[self.name], views.copied) is views.origin(value, views.copied):
+        if self.name not in match.values:
+            yield match.with_value(self.name, value)
+        elif equality.same(match[self.name], value):
             yield match
 
 
 @dataclass(frozen=True)
+class Const(Var):
+    """Any value that is the same in every run."""
+
+    def bind(self, value: ir.Value, match: Match) -> Iterator[Match]:
+        if facts_of(value).constant:
+            yield from super().bind(value, match)
+
+
+class _Any(Pattern):
+    def bind(self, value: ir.Value, match: Match) -> Iterator[Match]:
+        yield match
+
+
+ANY: Pattern = _Any()
+
+
+@dataclass(frozen=True)
+class _Literal(Pattern):
+    wanted: float | Sequence[float]
+
+    def bind(self, value: ir.Value, match: Match) -> Iterator[Match]:
+        facts = facts_of(value)
+        if facts.elements is None or facts.elements.dtype == object:
+            return
+        wanted = np.ravel(self.wanted)
+        if _is_float(value):
+            with np.errstate(over="ignore"):
+                wanted = wanted.astype(facts.elements.dtype)  # as the exporter rounded it
+        if facts.elements.ravel().tolist() == wanted.tolist() and not self._adds_axes(value, match):
+            yield match
+
+    def _adds_axes(self, value: ir.Value, match: Match) -> bool:
+        """A lone number of shape [1, 1, 1] can raise a result's rank, and is then more than that number."""
+        rank, result = facts_of(value).rank, match.place[0]
+        node = None if result is None else result.producer()
+        if not rank or node is None or not isinstance(self.wanted, int | float):
+            return False
+        return all((facts_of(each).rank or 0) < rank for each in node.inputs if each and each is not value)
+
+
+def _as_pattern(given: PatternLike) -> Pattern:
+    return given if isinstance(given, Pattern) else _Literal(given)
+
+
+@dataclass(frozen=True, eq=False)
 class Op(Pattern):
-    """The first output of a node whose leading inputs fit `operands`."""
+    """An output of a node whose leading inputs fit `operands`, and whose settings are as given.
+
+    A setting is an attribute, or the constant input that has its name. A `Var` there binds it in `match.found`.
+    """
 
     op_type: str
     operands: tuple[Pattern, ...] = ()
     domain: str = ""
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    # None for any output.
+    output: int | None = 0
 
-    @property
+    def __getitem__(self, output: int | EllipsisType) -> Op:
+        """Another output of the node, or with `...` any."""
+        return replace(self, output=None if isinstance(output, EllipsisType) else output)
+
+    @functools.cached_property
     def root_types(self) -> frozenset[str]:
         return frozenset([self.op_type])
 
-    def may_bind(self, value: ir.Value) -> bool:
-        node = value.producer()
-        return node is not None and node.op_type == self.op_type
+    @property
+    def size(self) -> int:
+        return 1 + sum(each.size for each in self.operands)
+
+    @functools.cached_property
+    def _below(self) -> list[Pattern]:
+        return [past_copies(each) for each in self.operands]
 
     def bind(self, value: ir.Value, match: Match) -> Iterator[Match]:
         node = value.producer()
-        if node is None or (node.domain, node.op_type, value.index()) != (self.domain, self.op_type, 0):
+        if node is None or node.op_type != self.op_type or node.domain != self.domain:
+            return
+        if self.output is not None and node.outputs[self.output : self.output + 1] != (value,):
             return
         inputs = [each for each in node.inputs[: len(self.operands)] if each is not None]
         commutes = self.op_type in _COMMUTATIVE and len(self.operands) == 2
         if len(inputs) < len(self.operands) or (commutes and len(node.inputs) != 2):
             return
+        start = self._bind_settings(
+            node, Match(match.values, (*match.nodes, node), match.found, (value, match.place[1]))
+        )
+        if start is None:
+            return
         for order in (inputs, inputs[::-1]) if commutes else (inputs,):
-            yield from self._bind_operands(order, 0, match.with_node(node))
+            for found in self._bind_operands(order, 0, start):
+                yield found.at(match.place)
+
+    def _bind_settings(self, node: ir.Node, match: Match) -> Match | None:
+        for name, wanted in self.settings.items():
+            if wanted is ROW:
+                if (axis := only_axis(node, name)) is None:
+                    return None
+                match = match.at((node.inputs[0], axis))
+            elif isinstance(wanted, Var):
+                actual = setting(node, name)
+                if actual is None or match.found.get(wanted.name, actual) != actual:
+                    return None
+                match = match.with_found(wanted.name, actual)
+            elif not has_setting(node, name, wanted):
+                return None
+        return match
 
     def _bind_operands(self, inputs: list[ir.Value], index: int, match: Match) -> Iterator[Match]:
         if index == len(inputs):
             yield match
             return
-        pattern = self.operands[index]
-        if not isinstance(pattern, Var | _Through) and not pattern.crosses_copies:
-            pattern = through(views.copied, pattern)
-        for extended in pattern.bind(inputs[index], match):
+        for extended in self._below[index].bind(inputs[index], match):
             yield from self._bind_operands(inputs, index + 1, extended)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Either(Pattern):
-    left: Pattern
-    right: Pattern
+    options: tuple[Pattern, ...]
+    node_count: int
+
+    @functools.cached_property
+    def root_types(self) -> frozenset[str]:
+        types = [each.root_types for each in self.options]
+        return frozenset().union(*types) if all(types) else frozenset()
 
     @property
-    def root_types(self) -> frozenset[str]:
-        return self.left.root_types | self.right.root_types
-
-    def may_bind(self, value: ir.Value) -> bool:
-        return self.left.may_bind(value) or self.right.may_bind(value)
+    def size(self) -> int:
+        return self.node_count
 
     def bind(self, value: ir.Value, match: Match) -> Iterator[Match]:
-        yield from self.left.bind(value, match)
-        yield from self.right.bind(value, match)
+        for option in self.options:
+            if _may_bind(option, value):
+                yield from option.bind(value, match)
 
 
-@dataclass(frozen=True)
-class _Refined(Pattern):
+def _spelled(usual: Pattern, *others: Pattern) -> Pattern:
+    return _Either((usual, *others), usual.size)
+
+
+class _Power(_Either):
+    base: Pattern
+    exponent: float
+
+    def __init__(self, base: Pattern, exponent: float) -> None:
+        options: list[Pattern] = [op.Pow(base, exponent)]
+        if exponent == 2:
+            again = f"factor {next(_serials)}"
+            options.append(op.Mul(base.named(again), Var(again)))
+        elif exponent == 0.5:
+            options.append(op.Sqrt(base))
+        elif exponent < 0:
+            options += [op.Reciprocal(base**-exponent), op.Div(1, base**-exponent).only(_is_float)]
+        super().__init__(tuple(options), 1 + base.size)
+        self.base, self.exponent = base, exponent
+
+
+@dataclass(frozen=True, eq=False)
+class Refined(Pattern):
+    """`refine` may drop or extend each match of `inner`."""
+
     inner: Pattern
     refine: Callable[[ir.Value, Match], Iterator[Match]]
+    more_nodes: int = 0
+    admits: Callable[[ir.Value], object] | None = None
 
-    @property
+    @functools.cached_property
     def root_types(self) -> frozenset[str]:
         return self.inner.root_types
 
-    def may_bind(self, value: ir.Value) -> bool:
-        return self.inner.may_bind(value)
-
     @property
-    def crosses_copies(self) -> bool:
-        return self.inner.crosses_copies
+    def size(self) -> int:
+        return self.inner.size + self.more_nodes
 
     def bind(self, value: ir.Value, match: Match) -> Iterator[Match]:
+        if self.admits is not None and not self.admits(value):
+            return
         for found in self.inner.bind(value, match):
             yield from self.refine(value, found)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Through(Pattern):
-    step: views.Step
+    steps: tuple[views.Step, ...]
     inner: Pattern
 
     @property
-    def crosses_copies(self) -> bool:
-        return self.step in (views.copied, views.reshaped, views.widened, views.carried)
+    def size(self) -> int:
+        return self.inner.size
 
     def bind(self, value: ir.Value, match: Match) -> Iterator[Match]:
         nodes = list(match.nodes)
-        for each in views.trail(value, self.step):
-            if self.inner.may_bind(each):
-                yield from self.inner.bind(each, Match(match.values, tuple(nodes)))
+        for each in views.trail(value, *self.steps):
+            if _may_bind(self.inner, each):
+                yield from self.inner.bind(each, Match(match.values, tuple(nodes), match.found, match.place))
             if (node := each.producer()) is not None:
                 nodes.append(node)
 
 
 def through(step: views.Step, pattern: Pattern) -> Pattern:
     """The pattern, behind any number of nodes that `step` can cross."""
-    return _Through(step, pattern)
+    return _Through((step,) if step is views.copied else (step, views.copied), pattern)
+
+
+def _may_bind(pattern: Pattern, value: ir.Value) -> bool:
+    """A quick look at the value's producer, which spares most searches."""
+    types, node = pattern.root_types, value.producer()
+    return not types or (node is not None and node.op_type in types)
+
+
+def past_copies(pattern: Pattern) -> Pattern:
+    """The pattern behind nodes that change nothing. A `Var` binds the copy itself."""
+    if pattern.root_types:
+        return through(views.copied, pattern)
+    if isinstance(pattern, _Either):
+        return _Either(tuple(map(past_copies, pattern.options)), pattern.size)
+    if isinstance(pattern, Refined):
+        return replace(pattern, inner=past_copies(pattern.inner))
+    return pattern
 
 
 class _Ops:
-    def __getattr__(self, op_type: str) -> Callable[..., Pattern]:
-        return lambda *operands: Op(op_type, operands)
+    """`op.Add(a, b)` for a standard operator, and `op.fused(SCALE, x, scale)` for a fused one."""
+
+    def __getattr__(self, op_type: str) -> Callable[..., Op]:
+        return lambda *operands, **settings: Op(op_type, tuple(map(_as_pattern, operands)), "", settings)
+
+    def fused(self, operator: Operator | str, /, *operands: PatternLike, **settings: Any) -> Op:
+        name = operator if isinstance(operator, str) else operator.name
+        return Op(name, tuple(map(_as_pattern, operands)), DOMAIN, settings)
 
 
 op = _Ops()

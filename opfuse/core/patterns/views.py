@@ -23,6 +23,20 @@ from opfuse.errors import OpfuseError
 Step = Callable[[ir.Value], ir.Value | None]
 
 _CROWD = 16
+_MAY_COPY = {
+    *RESHAPES,
+    "Identity",
+    "Cast",
+    "CastLike",
+    "Expand",
+    "Concat",
+    "Transpose",
+    "Where",
+    "Mul",
+    "Div",
+    "Add",
+    "Sub",
+}
 _WIDENINGS = {(FLOAT16, FLOAT32), (BFLOAT16, FLOAT32), (INT32, INT64)}
 
 
@@ -48,38 +62,44 @@ def permutation(transpose: ir.Node) -> list[int]:
 
 def _is_all(value: ir.Value, number: int) -> bool:
     elements = facts_of(value).elements
-    return elements is not None and elements.dtype != object and bool((elements == number).all())
+    return elements is not None and all(each == number for each in elements.flat)
+
+
+def _copy_candidate(node: ir.Node) -> ir.Value | None:
+    """The operand whose numbers the node keeps, if it also keeps the dtype and the shape."""
+    first = graphs.operand(node, 0)
+    match node.op_type:
+        case "Mul" | "Div" | "Add" | "Sub":
+            second, neutral = graphs.operand(node, 1), int(node.op_type in ("Mul", "Div"))
+            dtype = dtype_of(first)
+            if not neutral and (dtype is None or not dtype.is_integer()):
+                return None  # adding a float zero turns -0 into 0
+            if _is_all(second, neutral):
+                return first
+            return second if node.op_type in ("Mul", "Add") and _is_all(first, neutral) else None
+        case "Where" if _is_all(first, 1):
+            return node.inputs[1]
+        case "Where":
+            return node.inputs[2] if _is_all(first, 0) else None
+        case "Transpose":
+            order = list(node.attributes.get_ints("perm") or ())
+            return first if order and order == sorted(order) else None
+        case "Concat":
+            return first if len(node.inputs) == 1 else None
+    return first
 
 
 def copied(value: ir.Value) -> ir.Value | None:
     """Steps over a node that changes nothing at all."""
     node = value.producer()
-    if node is None or node.domain or not node.inputs or (first := node.inputs[0]) is None:
+    if node is None or node.op_type not in _MAY_COPY or node.domain:
         return None
-    if node.op_type == "Identity":
-        return first
-    dtype = dtype_of(value)
-    if dtype is None or (dtype != dtype_of(first) and node.op_type != "Where"):
-        return None
-    if node.op_type in ("Cast", "CastLike"):
-        return first
-
-    source = None
-    if node.op_type in (*RESHAPES, "Expand") or (node.op_type == "Concat" and len(node.inputs) == 1):
-        source = first
-    elif node.op_type == "Transpose":
-        order = list(node.attributes.get_ints("perm") or ())
-        source = first if order and order == sorted(order) else None
-    elif node.op_type == "Where":
-        source = node.inputs[1] if _is_all(first, 1) else node.inputs[2] if _is_all(first, 0) else None
-    elif node.op_type in ("Mul", "Div", "Add", "Sub"):
-        second = graphs.operand(node, 1)
-        neutral = 1 if node.op_type in ("Mul", "Div") else 0
-        # Adding a float zero turns -0 into 0.
-        if neutral or dtype.is_integer():
-            swapped = node.op_type in ("Mul", "Add") and _is_all(first, neutral)
-            source = first if _is_all(second, neutral) else second if swapped else None
-    return source if source is not None and shape_of(source) == shape_of(value) is not None else None
+    source = _copy_candidate(node)
+    if source is None or node.op_type == "Identity":
+        return source
+    before, after = facts_of(source), facts_of(value)
+    keeps_shape = node.op_type in ("Cast", "CastLike") or before.shape == after.shape is not None
+    return source if keeps_shape and before.dtype == after.dtype is not None else None
 
 
 def reshaped(value: ir.Value) -> ir.Value | None:
@@ -119,7 +139,10 @@ def trail(value: ir.Value, *steps: Step) -> Iterator[ir.Value]:
         yield current
         others += max(graphs.use_count(current) - 1, 0)
         crowded_steps += others > _CROWD
-        current = next((found for step in steps if (found := step(current)) is not None), None)
+        later = current
+        for step in steps:
+            if (current := step(later)) is not None:
+                break
 
 
 def origin(value: ir.Value, *steps: Step) -> ir.Value:
@@ -127,14 +150,39 @@ def origin(value: ir.Value, *steps: Step) -> ir.Value:
     return last
 
 
-def aliases(value: ir.Value, step: Step) -> list[ir.Value]:
-    """The value, and every later one from which the step leads back to it."""
-    found = [value]
-    for each in found:
-        found.extend(out for node in each.consumers() for out in node.outputs if step(out) is each)
-    return found
+def aliases(value: ir.Value, step: Step) -> Iterator[ir.Value]:
+    """The value, and every later one from which the step leads back to it. Each is found only when asked for."""
+
+    def later(source: ir.Value) -> Iterator[ir.Value]:
+        readers = (node for node in graphs.readers(source) if node.graph is not None)
+        return (out for node in readers for out in node.outputs if step(out) is source)
+
+    stack = [iter([value])]
+    while stack:
+        found = next(stack[-1], None)
+        if found is None:
+            stack.pop()
+        else:
+            yield found
+            stack.append(later(found))
 
 
 def carried(value: ir.Value) -> ir.Value | None:
     """Steps over a node that keeps the numbers and their order, in any shape or a wider dtype."""
     return reshaped(value) or widened(value)
+
+
+def moved(value: ir.Value) -> ir.Value | None:
+    """Steps over a node that keeps the numbers, in any order."""
+    transpose = graphs.producer(value, "Transpose")
+    return transpose.inputs[0] if transpose else carried(value)
+
+
+def filling(value: ir.Value) -> float | None:
+    """The one number that a tensor of any size is full of."""
+    source = origin(value, reshaped)
+    if node := graphs.producer(source, "ConstantOfShape"):
+        fill = node.attributes.get_tensor("value")
+        return 0 if fill is None else float(fill.numpy().item())
+    node = graphs.producer(source, "Expand")
+    return scalar(node.inputs[0] if node else source)

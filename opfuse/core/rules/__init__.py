@@ -2,16 +2,15 @@
 
 from opfuse.core.rules.definition import (
     RULES,
-    WITHOUT_THAT_READER,
     Declined,
     Replacement,
     Rule,
     decline_unless_float,
-    other_reader,
+    in_order,
     register_rule,
     rule,
-    surviving_reader,
 )
+from opfuse.core.rules.readers import WITHOUT_THAT_READER, other_reader, surviving_reader, without
 
 __all__ = [
     "RULES",
@@ -20,8 +19,10 @@ __all__ = [
     "Replacement",
     "Rule",
     "decline_unless_float",
+    "in_order",
     "other_reader",
     "register_rule",
     "rule",
     "surviving_reader",
+    "without",
 ]

@@ -10,7 +10,7 @@ from opfuse.core.building.builder import Builder
 from opfuse.core.graph import dims, graphs
 from opfuse.core.graph.facts import Facts, set_facts
 from opfuse.core.operators.operator import DOMAIN, DOMAIN_VERSION, OPERATORS, FusedNode
-from opfuse.core.patterns import Match, Op, Pattern
+from opfuse.core.patterns import Match, Pattern, op
 from opfuse.core.rules import Declined, Replacement, Rule
 from opfuse.core.rules.driver import Driver
 from opfuse.errors import OpfuseError
@@ -60,7 +60,7 @@ def expand(model: ir.Model, lowering: Lowering = body) -> int:
         pairs = list(zip(match.root.outputs, results, strict=False))
         return {old: new for old, new in pairs if graphs.is_used(old)} or dict(pairs[:1])
 
-    patterns: list[Pattern] = [Op(name, domain=DOMAIN) for name in OPERATORS]
+    patterns: list[Pattern] = [op.fused(name) for name in OPERATORS]
     driver = Driver(model)
     driver.run([Rule("expand", "", functools.reduce(Pattern.__or__, patterns), rewrite)], include_dead=True)
     return driver.edit_count

@@ -1,6 +1,6 @@
 """Runs rules over a model and keeps the record of what each decided."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import onnx_ir as ir
 
@@ -15,6 +15,7 @@ from opfuse.core.operators.operator import DOMAIN, FusedNode, IllegalOperandsErr
 from opfuse.core.patterns import Match
 from opfuse.core.rules import Declined, Replacement, Rule
 from opfuse.core.rules.editing import Edit, Editor
+from opfuse.core.rules.readers import dying_nodes
 from opfuse.errors import OpfuseError
 
 # A target's say on each fused node that a rule proposes.
@@ -24,6 +25,8 @@ Listener = Callable[[str, str, Edit], object]
 
 # From this IR version on, an initializer need not be a graph input.
 _IR_WITH_FREE_INITIALIZERS = 4
+# How far from an edit the rules are tried again. A bound keeps the time linear in the graph.
+_STEPS_BACK, _STEPS_ON = 6, 24
 
 
 def _ask(rule: Rule, match: Match, builder: Builder) -> Replacement | Declined:
@@ -50,6 +53,32 @@ def _ask(rule: Rule, match: Match, builder: Builder) -> Replacement | Declined:
     return answer
 
 
+def _shrinks(replacement: Replacement, builder: Builder) -> bool:
+    builder.keep_only(replacement.values())
+    built = {value for node in builder.nodes for value in node.outputs}
+    identities = sum(value not in built for value in replacement.values())
+    return len(builder.nodes) + identities < len(dying_nodes(replacement))
+
+
+def _near(edits: Sequence[Edit]) -> set[ir.Node]:
+    """The nodes at which a rule may now answer differently: those a little before the edits, and behind them."""
+    found = {node for edit in edits for node in edit.added if node.graph is not None}
+    touched = {value for edit in edits for read in edit.removed.values() for value in read}
+    touched.update(value for node in found for value in graphs.values_read(node))
+    sources = {value for value in touched if value.graph is not None and not facts_of(value).constant}
+    front = sources
+    for _ in range(_STEPS_BACK):
+        earlier = (each for value in front if (node := value.producer()) for each in node.inputs)
+        front = {each for each in earlier if each and each not in sources and not facts_of(each).constant}
+        sources = sources | front
+    front = sources | {value for node in found for value in node.outputs}
+    for _ in range(_STEPS_ON):
+        readers = {node for value in front for node in graphs.readers(value)} - found
+        found |= readers
+        front = {value for node in readers for value in node.outputs}
+    return found
+
+
 class Driver:
     """The model must be sorted and have its facts. Both stay true as it is rewritten."""
 
@@ -61,61 +90,103 @@ class Driver:
         self._listener = listener
         self._names = Names(model)
         self._catalogue = Catalogue()
-        self._declined: dict[ir.Node, tuple[Rule, Declined]] = {}
-        self._reshapes: dict[ir.Node, None] = {}
+        self._declined: dict[ir.Node, dict[str, tuple[Rule, Declined]]] = {}
+        # The rules that made each node, or an earlier form of it.
+        self._makers: dict[ir.Node, frozenset[str]] = {}
+        self._reshapes: set[ir.Node] = set()
         self.edit_count = 0
         self.origins: list[Origin] = []
 
     @property
     def declined(self) -> list[tuple[ir.Node, Rule, Declined]]:
         """The declined sites that no other rule took."""
-        return [(node, *answer) for node, answer in self._declined.items() if node.graph is not None]
+        return [
+            (node, *min(answers.values(), key=lambda answer: answer[1].lookalike))
+            for node, answers in self._declined.items()
+            if answers and node.graph is not None
+        ]
 
     def run(self, rules: Sequence[Rule], include_dead: bool = False) -> None:
-        """One sweep per rule. Nodes whose results nobody reads are passed over, unless `include_dead`."""
-        for rule in rules:
-            progress.step(f"Running the pass {rule.name}")
-            root_types = rule.pattern.root_types
-            for graph in graphs.graphs_within(self._model.graph):
-                roots = [node for node in graph if node.op_type in root_types and node.outputs]
-                if not roots:
-                    continue
-                editor = Editor(graph, self._names)
-                for root in roots:
-                    if root.graph is graph and (include_dead or any(map(graphs.is_used, root.outputs))):
-                        self._try(rule, root, editor)
-                editor.finish()
-        for graph in {node.graph: None for node in self._reshapes if node.graph is not None}:
+        """Apply the rules until none applies. A rule runs only when no earlier one has anything to do.
+
+        Nodes whose results nobody reads are passed over, unless `include_dead`.
+        """
+        while True:
+            before, inner_first = self.edit_count, list(graphs.graphs_within(self._model.graph))[::-1]
+            for graph in inner_first:
+                self._settle(graph, rules, include_dead)
+            # An edit in one graph can free a site in another.
+            if self.edit_count == before or len(inner_first) == 1:
+                break
+        self._skip_round_trips()
+
+    def _skip_round_trips(self) -> None:
+        for graph in graphs.graphs_within(self._model.graph) if self._reshapes else ():
             editor = Editor(graph, self._names)
             for node in [each for each in graph if each in self._reshapes]:
                 if node.graph is not None:
                     editor.skip_round_trip(node)
 
-    def _try(self, rule: Rule, root: ir.Node, editor: Editor) -> None:
-        site = graphs.label(root)
-        # The matches are listed first: a rewrite changes what a lazy search would find.
-        for match in list(rule.pattern.matches(root.outputs[0])):
+    def _settle(self, graph: ir.Graph, rules: Sequence[Rule], include_dead: bool) -> None:
+        waiting: list[set[ir.Node]] = [set() for _ in rules]
+        queues: dict[str, list[set[ir.Node]]] = {}
+        for rule, queue in zip(rules, waiting, strict=True):
+            for op_type in rule.pattern.root_types:
+                queues.setdefault(op_type, []).append(queue)
+
+        def enqueue(nodes: Iterable[ir.Node]) -> None:
+            for node in nodes:
+                for queue in queues.get(node.op_type, ()) if node.graph is graph else ():
+                    queue.add(node)
+
+        enqueue(graph)
+        if not any(waiting):
+            return
+        editor = Editor(graph, self._names)
+        while any(waiting):
+            rule, queue = next(pair for pair in zip(rules, waiting, strict=True) if pair[1])
+            progress.step(f"Running the pass {rule.name}")
+            roots, edits = editor.in_order(queue), []
+            queue.clear()
+            for root in roots:
+                is_wanted = root.graph is graph and (include_dead or any(map(graphs.is_used, root.outputs)))
+                if is_wanted and (edit := self._try(rule, root, editor)):
+                    edits.append(edit)
+            enqueue(_near(edits))
+        editor.finish()
+
+    def _try(self, rule: Rule, root: ir.Node, editor: Editor) -> Edit | None:
+        site, makers = graphs.label(root), self._makers.get(root, frozenset())
+        self._declined.get(root, {}).pop(rule.name, None)
+        for match in (each for value in root.outputs for each in rule.pattern.matches(value)):
             builder = Builder(self._model.opset_imports.get("", 1), self._catalogue)
-            outcome: Edit | Declined
             answer = _ask(rule, match, builder)
-            if isinstance(answer, Declined):
-                outcome = answer
-            else:
-                outcome = self._objection(builder) or editor.apply(root, answer, builder)
+            if not isinstance(answer, Declined) and rule.name in makers and not _shrinks(answer, builder):
+                builder.discard()  # it could go on for ever
+                continue
+            outcome = (
+                answer
+                if isinstance(answer, Declined)
+                else self._objection(builder) or editor.apply(root, answer, builder)
+            )
             if isinstance(outcome, Edit):
-                self._model.ir_version = max(self._model.ir_version, _IR_WITH_FREE_INITIALIZERS)
-                self._reshapes.update((node, None) for node in outcome.added if graphs.is_op(node, "Reshape"))
-                self.edit_count += 1
-                self._listener(rule.name, site, outcome)
-                self.origins += [
-                    *outcome.origins,
-                    *(Origin(name, folded_by=rule.name) for name in outcome.dropped),
-                ]
-                return
+                self._makers.update(dict.fromkeys([root, *outcome.added], makers | {rule.name}))
+                self._note(rule, site, outcome)
+                return outcome
             builder.discard()
-            earlier = self._declined.get(root)
-            if earlier is None or (earlier[1].lookalike and not outcome.lookalike):
-                self._declined[root] = rule, outcome
+            if outcome.lookalike and makers:
+                continue  # a rule's own arithmetic is none of the user's concern
+            answers = self._declined.setdefault(root, {})
+            if rule.name not in answers or (answers[rule.name][1].lookalike and not outcome.lookalike):
+                answers[rule.name] = rule, outcome
+        return None
+
+    def _note(self, rule: Rule, site: str, edit: Edit) -> None:
+        self._model.ir_version = max(self._model.ir_version, _IR_WITH_FREE_INITIALIZERS)
+        self._reshapes.update(node for node in edit.added if graphs.is_op(node, "Reshape"))
+        self.edit_count += 1
+        self.origins += [*edit.origins, *(Origin(name, folded_by=rule.name) for name in edit.dropped)]
+        self._listener(rule.name, site, edit)
 
     def _objection(self, builder: Builder) -> Declined | None:
         for fused in (FusedNode.of(node) for node in builder.nodes if node.domain == DOMAIN):

@@ -107,6 +107,9 @@ class Editor:
             result.replace_all_uses_with(earlier[-1])
             self.remove_dead([result])
 
+    def in_order(self, nodes: Iterable[ir.Node]) -> list[ir.Node]:
+        return sorted(nodes, key=self._position.__getitem__)
+
     def finish(self) -> None:
         if self._edits:
             self._graph.extend(sorted(self._graph, key=self._position.__getitem__))

@@ -1,4 +1,4 @@
-"""Logits as rows of classes, whatever shape they come in.
+"""A tensor as rows along one axis, followed through any reshapes and transposes that keep them together.
 
 Rows are numbered in row-major order over all the other axes. A tensor with one number per row is taken
 in that order too, so reshaping it changes nothing.
@@ -12,12 +12,14 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from opfuse.core.building.builder import Builder
 from opfuse.core.graph import dims, graphs
 from opfuse.core.graph.dims import Dim, Shape
-from opfuse.core.graph.facts import dtype_of, known_shape, shape_of
+from opfuse.core.graph.facts import known_shape, shape_of
 from opfuse.core.inference.call import GIVE_UP, Call
-from opfuse.core.patterns import views
+from opfuse.core.patterns import equality, views
+
+# Exporters write this or more for an open end.
+_TO_THE_END = 2**31 - 1
 
 
 @dataclass(frozen=True)
@@ -31,18 +33,13 @@ class Rows:
         rank = len(shape_of(value) or ())
         return Rows(value, axis % rank) if -rank <= axis < rank else None
 
-    @staticmethod
-    def reduced_by(node: ir.Node) -> Rows | None:
-        """The input of a reduction over one axis."""
-        try:
-            axes = Call.of(node).reduced_axes()
-        except GIVE_UP:
-            return None
-        return Rows(graphs.operand(node, 0), axes[0]) if len(axes) == 1 else None
-
     @property
     def shape(self) -> Shape:
         return known_shape(self.value)
+
+    @property
+    def from_end(self) -> int:
+        return self.axis - len(self.shape)
 
     @property
     def classes(self) -> Dim:
@@ -78,7 +75,7 @@ class Rows:
             match node.op_type if self.axis == last else None:
                 case "Slice":
                     return all(axis != last for axis, *_ in call.slices())
-                case "Gather":
+                case "Gather" | "Split":
                     return call.axis(0, last + 1) != last
                 case "GatherND":
                     return call.shape(1)[-1] in range(last - call.attribute("batch_dims", 0) + 1)
@@ -117,29 +114,37 @@ class Rows:
         *_, last = self.trail()
         return last
 
-    def aliases(self) -> list[Rows]:
-        """These rows, and every later view of them."""
-        found = [self]
-        for each in found:
-            for node in each.value.consumers():
-                rank = len(shape_of(node.outputs[0]) or ()) if node.outputs and node.graph else 0
-                later = (Rows(node.outputs[0], axis) for axis in range(rank))
-                found.extend(view for view in later if view.earlier() == each)
-        return found
+    def is_same(self, other: Rows) -> bool:
+        mine, theirs = self.origin(), other.origin()
+        return mine.axis == theirs.axis and equality.same(mine.value, theirs.value)
 
-    def as_matrix(self, b: Builder) -> ir.Value:
-        """[rows, classes] in the narrowest exact dtype, moving data only if no earlier view is laid out so."""
-        trail = list(self.trail())
-        laid_out = [each for each in trail if each.axis == len(each.shape) - 1]
-        if laid_out:
-            narrowest = [each for each in laid_out if dtype_of(each.value) == dtype_of(laid_out[-1].value)]
-            return b.as_matrix(next((each for each in narrowest if len(each.shape) == 2), laid_out[-1]).value)
-        first = trail[-1]
-        order = [*(axis for axis in range(len(first.shape)) if axis != first.axis), first.axis]
-        return b.as_matrix(b.Transpose(first.value, perm=order))
+    def readers(self) -> Iterator[ir.Node]:
+        """The nodes that read these numbers in any shape, or an equal copy of them. The graph must stay as it is."""
+        for twin in equality.twins(self.origin().value):
+            for value in views.aliases(twin, views.moved):
+                yield from (node for node in graphs.readers(value) if node.graph is not None and node.outputs)
 
-
-def as_vector(b: Builder, value: ir.Value) -> ir.Value:
-    """A value with one number per row as [rows], without a reshape if it came from such a vector."""
-    vectors = (each for each in views.trail(value, views.reshaped) if len(shape_of(each) or ()) == 1)
-    return b.as_vector(next(vectors, value))
+    def run_along(self, node: ir.Node) -> tuple[int, Dim, Dim] | None:
+        """If the node cut these rows out of a larger tensor as one run: the axis, and the run's start and end."""
+        call = Call.of(node)
+        with contextlib.suppress(*GIVE_UP):
+            if node.op_type == "Slice":
+                [(axis, start, end, step)] = call.slices()
+                if step != 1 or not dims.is_nonnegative(start):
+                    return None
+                size = call.shape()[axis]
+                first = dims.minimum(start, size)
+                if not dims.is_nonnegative(end):
+                    return axis, first, first + self.shape[axis]
+                return (
+                    axis,
+                    first,
+                    size if isinstance(end, int) and end >= _TO_THE_END else dims.minimum(end, size),
+                )
+            axis = call.axis(0, len(call.shape()))
+            if node.op_type == "Gather":
+                [index] = call.ints(1) or []
+                return axis, index, index + 1
+            earlier = [(shape_of(each) or ())[axis] for each in node.outputs[: self.value.index()]]
+            return axis, sum(earlier), sum(earlier) + self.shape[axis]
+        return None

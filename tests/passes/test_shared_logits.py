@@ -1,0 +1,124 @@
+"""Several losses on the same logits, and heads that are computed in chunks."""
+
+import numpy as np
+import pytest
+
+import opfuse
+from support import assert_close, fuse, model, normal, operators, run_stock, torch_gradients
+
+HEAD, LOSS = "FusedLinearOnlineMaxSum", "FusedCrossEntropyLossWithMaxSum"
+WIDE = {"MatMul", "Gemm", "LogSoftmax", "ReduceLogSumExp", "SoftmaxCrossEntropyLoss", "OnlineMaxSum"}
+W, BIAS = normal(4, 11), normal(11)
+WEIGHTS = {
+    **{"w": W, "table": W.T.copy(), "bias": BIAS, "left": W[:, :5].copy(), "right": W[:, 5:].copy()},
+    **{
+        "low": BIAS[:5],
+        "high": BIAS[5:],
+        "zero": [0],
+        "one": [1],
+        "four": [4],
+        "end": [2**62],
+        "sizes": [4, 2],
+    },
+}
+FEED = {"h": normal(6, 4), "t": np.array([0, 10, -1, 3, 7, 7]), "u": np.array([5, -11, 2, 3, 0, 9])}
+
+
+def head(body, rows="N"):
+    text = f"(float[{rows}, 4] h, int64[{rows}] t, int64[{rows}] u) => (float y) {{ {body} }}"
+    used = text.replace("(", " ").replace(")", " ").replace(",", " ").split()
+    return model(text, **{name: array for name, array in WEIGHTS.items() if name in used})
+
+
+LOGITS = "p = MatMul(h, w) x = Add(p, bias)"
+COLUMNS = "i = Unsqueeze(t, one) j = Unsqueeze(u, one)"
+MEAN = "both = Add(a, c) y = ReduceMean<keepdims = 0>(both)"
+TWO_LOSSES = {
+    "two nodes": "a = SoftmaxCrossEntropyLoss(x, t) c = SoftmaxCrossEntropyLoss(x, u)",
+    "the same labels": 'a = SoftmaxCrossEntropyLoss(x, t) c = SoftmaxCrossEntropyLoss<reduction = "none">(x, t)',
+    "two picks": f"{COLUMNS} l = LogSoftmax(x) a = GatherElements<axis = 1>(l, i) c = GatherElements<axis = 1>(l, j)",
+    "two likelihoods": "l = LogSoftmax(x) a = NegativeLogLikelihoodLoss(l, t) c = NegativeLogLikelihoodLoss(l, u)",
+    "one logsumexp": f"""{COLUMNS} l = ReduceLogSumExp(x, one) e = GatherElements<axis = 1>(x, i)
+        f = GatherElements<axis = 1>(x, j) a = Sub(l, e) c = Sub(l, f)""",
+    "each with its own slice": """e = Slice(x, one, end) f = Slice(x, one, end) i = Slice(t, one, end)
+        j = Slice(u, one, end) a = SoftmaxCrossEntropyLoss(e, i) c = SoftmaxCrossEntropyLoss(f, j)""",
+}
+
+
+@pytest.mark.parametrize("losses", TWO_LOSSES.values(), ids=TWO_LOSSES)
+def test_two_losses_share_one_head(losses):
+    found = operators(fuse(head(f"{LOGITS} {losses} {MEAN}"), FEED).model)
+    assert (found[HEAD], found[LOSS], WIDE & set(found)) == (1, 2, set())
+
+
+def test_a_second_label_out_of_range_stays_an_error():
+    fused = opfuse.optimize(head(f"{LOGITS} {TWO_LOSSES['two nodes']} {MEAN}")).model
+    with pytest.raises(Exception, match="out of data bounds"):
+        opfuse.InferenceSession(fused).run(None, {**FEED, "u": np.full(6, 11)})
+
+
+def test_two_losses_have_their_gradient_and_can_be_sharded(tmp_path):
+    import torch
+
+    def plain(w, bias):
+        logits = torch.from_numpy(FEED["h"]).double() @ w + bias
+        return sum(torch.nn.functional.cross_entropy(logits, torch.from_numpy(FEED[k] % 11)) for k in "tu")
+
+    original = head(f"{LOGITS} {TWO_LOSSES['two nodes']} {MEAN}")
+    gradients = run_stock(opfuse.grad(opfuse.optimize(original).model, "y", ["w", "bias"]).model, FEED)[1:]
+    for got, want in zip(gradients, torch_gradients(plain, W, BIAS), strict=True):
+        assert_close(got, want)
+    opfuse.shard(original, tmp_path, ranks=2)
+    assert_close(opfuse.ShardedSession(tmp_path).run(None, FEED)[0], run_stock(original, FEED)[0])
+
+
+PARTS = (
+    "i, j = Split(t, sizes) a = SoftmaxCrossEntropyLoss(e, i) c = SoftmaxCrossEntropyLoss(f, j) y = Add(a, c)"
+)
+WHOLE = "y = SoftmaxCrossEntropyLoss(x, t)"
+HALVES = "g, k = Split(h, sizes)"
+CHUNKS = {
+    "split input": (f"{HALVES} e = MatMul(g, w) f = MatMul(k, w) {PARTS}", 2),
+    "split logits": (f"{LOGITS} e, f = Split(x, sizes) {PARTS}", 2),
+    "sliced logits": (f"{LOGITS} f = Slice(x, four, end) e = Slice(x, zero, four) {PARTS}", 2),
+    "joined rows": (
+        f"{HALVES} e = Gemm<transB = 1>(g, table, bias) f = Gemm<transB = 1>(k, table, bias) "
+        f"x = Concat<axis = 0>(e, f) {WHOLE}",
+        1,
+    ),
+    "joined classes": (
+        "p = MatMul(h, left) e = Add(p, low) q = MatMul(h, right) f = Add(high, q) "
+        f"x = Concat<axis = -1>(e, f) {WHOLE}",
+        1,
+    ),
+}
+
+
+@pytest.mark.parametrize("rows", ["6", "N"])
+@pytest.mark.parametrize(("body", "heads"), CHUNKS.values(), ids=CHUNKS)
+def test_a_head_in_chunks(body, heads, rows):
+    original = head(body, rows)
+    fused = fuse(original, FEED).model
+    assert (operators(fused)[HEAD], WIDE & set(operators(fused))) == (heads, set())
+    assert sum(np.prod(each.dims) for each in fused.graph.initializer if len(each.dims) == 2) == W.size
+
+
+@pytest.mark.parametrize(
+    ("body", "reason"),
+    [
+        (
+            f"""{LOGITS} e = Slice(x, zero, four) f = Slice(x, one, end) i = Slice(t, zero, four) j = Slice(t, one, end)
+            a = SoftmaxCrossEntropyLoss(e, i) c = SoftmaxCrossEntropyLoss(f, j) y = Add(a, c)""",
+            "needed in full",
+        ),
+        (
+            f"{HALVES} e = MatMul(g, w) v = Neg(w) f = MatMul(k, v) x = Concat<axis = 0>(e, f) {WHOLE}",
+            "share neither",
+        ),
+    ],
+    ids=["overlapping chunks", "other weights"],
+)
+def test_chunks_that_would_cost_more_stay(body, reason):
+    result = fuse(head(body), FEED)
+    assert HEAD not in operators(result.model)
+    assert reason in result.report.decisions()
