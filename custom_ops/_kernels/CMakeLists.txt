@@ -12,8 +12,11 @@ add_library(ort_glue OBJECT ort/op.cpp)
 
 # Every folder's kernel.cpp registers its own operator.
 file(GLOB kernels CONFIGURE_DEPENDS "${custom_ops}/*/kernel.cpp")
-add_library(opfuse_kernels MODULE library.cpp dispatch.cpp ${kernels})
-target_link_libraries(opfuse_kernels PRIVATE ort_glue)
+add_library(kernels OBJECT library.cpp dispatch.cpp ${kernels})
+
+# Objects are linked in the order in which they are added, which is narrowest first: should two of them ever
+# share an inline function, the linker keeps the first copy.
+add_library(opfuse_kernels MODULE $<TARGET_OBJECTS:ort_glue> $<TARGET_OBJECTS:kernels>)
 
 file(GLOB_RECURSE loops CONFIGURE_DEPENDS "${custom_ops}/loops.cpp")
 
@@ -22,10 +25,9 @@ function(add_loops instruction_set)
   add_library(loops_${instruction_set} OBJECT ${loops})
   target_compile_definitions(loops_${instruction_set} PRIVATE OPFUSE_INSTRUCTION_SET=${instruction_set})
   target_compile_options(loops_${instruction_set} PRIVATE ${ARGN})
-  target_link_libraries(opfuse_kernels PRIVATE loops_${instruction_set})
+  target_sources(opfuse_kernels PRIVATE $<TARGET_OBJECTS:loops_${instruction_set}>)
 endfunction()
 
-# Narrowest first: should two builds ever share an inline function, the linker keeps the first copy.
 # On Arm the baseline is NEON.
 add_loops(kBaseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
@@ -33,7 +35,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_loops(kAvx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c -DOPFUSE_AVX512)
   # GCC 12 warns about its own AVX-512 header.
   target_compile_options(loops_kAvx512 PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized -Wno-uninitialized>)
-  target_compile_definitions(opfuse_kernels PRIVATE OPFUSE_HAS_AVX)
+  target_compile_definitions(kernels PRIVATE OPFUSE_HAS_AVX)
 endif()
 
 add_library(opfuse_bridge MODULE bridge.cpp)

@@ -1,5 +1,5 @@
 // Stands in for the AVX-512 intrinsics that the loops use, so that their 16-lane build can be checked on a
-// processor without them. Include it before anything else.
+// processor without them. Include it before any loops.
 #pragma once
 
 #include <immintrin.h>

@@ -18,7 +18,12 @@ CUSTOM_OPS = HERE.parents[1] / "custom_ops"
 LOOPS = {file.parent.name.lstrip("_"): file for file in sorted(CUSTOM_OPS.rglob("loops.cpp"))}
 # Whatever its flags, a build takes the baseline's place, so that nothing is dispatched.
 COMMON = ["-std=c++17", "-O1", "-ffp-contract=off", "-DOPFUSE_INSTRUCTION_SET=kBaseline", f"-I{CUSTOM_OPS}"]
-SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+SANITIZERS = [
+    "-fsanitize=address,undefined",
+    "-fno-sanitize-recover=all",
+    # The same checks as calls, which compile in half the time.
+    "--param=asan-instrumentation-with-call-threshold=0",
+]
 CPU = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
 
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86-64 processor")
@@ -44,9 +49,13 @@ def compile_checks(folder, compiler, flags):
 
 
 def compile_loops(folder, compiler, flags):
+    # Precompiled, since it takes a second to read.
+    intrinsics = folder / "intrinsics.h"
+    intrinsics.write_text("#if defined(__SSE2__)\n#include <immintrin.h>\n#endif\n")
+    output_of(compiler, *COMMON, *flags, "-x", "c++-header", intrinsics)
     objects = [folder / f"{name}.o" for name in LOOPS]
     for source, target in zip(LOOPS.values(), objects, strict=True):
-        output_of(compiler, *COMMON, *flags, "-c", source, "-o", target)
+        output_of(compiler, "-include", intrinsics, *COMMON, *flags, "-c", source, "-o", target)
     return objects
 
 
