@@ -1,12 +1,24 @@
 """Just enough of protobuf's wire format to step over a model's weights, and to splice them back in."""
 
 import mmap
+import secrets
 from collections.abc import Iterator
 from typing import NamedTuple
 
-GRAPH, OPSET_IMPORT, METADATA, FUNCTION = 7, 8, 14, 25  # in ModelProto
-NODE, INITIALIZER, VALUE_INFO = 1, 5, 13  # in GraphProto
-RAW_DATA, EXTERNAL_DATA = 9, 13  # in TensorProto
+GRAPH, INITIALIZER, RAW_DATA = 7, 5, 9  # in ModelProto, GraphProto and TensorProto
+_EXTERNAL_DATA, _IS_EXTERNAL = 13, b"\x70\x01"  # in TensorProto
+# The ways from a model to its tensors: for each kind of message, what its fields hold, by their numbers.
+_PARTS = {
+    "model": {GRAPH: "graph"},
+    "graph": {1: "node", INITIALIZER: "tensor"},
+    "node": {5: "attribute"},
+    "attribute": {5: "tensor", 6: "graph"},
+}
+
+# Smaller weights are parsed with the graph.
+LARGE_BYTES = 64 << 10
+# The location of a weight that was left in the model's own file. It is random, so that no file can pose as it.
+OWN_FILE = secrets.token_hex()
 
 _VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
 
@@ -23,6 +35,10 @@ class Field(NamedTuple):
     payload: int
     end: int
 
+    @property
+    def length(self) -> int:
+        return self.end - self.payload
+
 
 def _varint(data: Buffer, position: int, end: int) -> tuple[int, int]:
     value = 0
@@ -33,7 +49,7 @@ def _varint(data: Buffer, position: int, end: int) -> tuple[int, int]:
     raise WireError
 
 
-def fields(data: Buffer, position: int, end: int) -> Iterator[Field]:
+def _fields(data: Buffer, position: int, end: int) -> Iterator[Field]:
     while position < end:
         start = position
         tag, payload = _varint(data, position, end)
@@ -63,38 +79,42 @@ def header(number: int, length: int) -> bytes:
     return bytes(encoded)
 
 
-def delimited(number: int, payload: bytes) -> bytes:
+def _delimited(number: int, payload: bytes) -> bytes:
     return header(number, len(payload)) + payload
 
 
-def strip_weights(data: Buffer, threshold: int) -> tuple[bytes, dict[int, tuple[int, int]]]:
-    """A model without its large raw_data, and each one's (offset, length) by its initializer's index."""
-    ranges: dict[int, tuple[int, int]] = {}
-    count = 0
+def without_graph(data: Buffer) -> bytes:
+    """A model's opsets, metadata and functions."""
+    return b"".join(data[f.start : f.end] for f in _fields(data, 0, len(data)) if f.number != GRAPH)
 
-    def tensor(field: Field) -> bytes:
-        parts = list(fields(data, field.payload, field.end))
-        raw = [part for part in parts if part.number == RAW_DATA]
-        if len(raw) != 1 or raw[0].end - raw[0].payload < threshold:
-            return data[field.start : field.end]
-        ranges[count] = raw[0].payload, raw[0].end - raw[0].payload
-        rest = data[field.payload : raw[0].start] + data[raw[0].end : field.end]
-        return delimited(INITIALIZER, rest)
 
-    def graph(field: Field) -> bytes:
-        nonlocal count
+def without_weights(data: Buffer, threshold: int = LARGE_BYTES) -> bytes:
+    """A model in which each large tensor is external data at OWN_FILE, with its offset in `data`."""
+
+    def tensor(start: int, end: int) -> bytes:
+        stores = [field for field in _fields(data, start, end) if field.number in (RAW_DATA, _EXTERNAL_DATA)]
+        if [field.number for field in stores] != [RAW_DATA] or stores[0].length < threshold:
+            return data[start:end]
+        [raw] = stores
+        pieces = [data[start : raw.start], data[raw.end : end], _IS_EXTERNAL]
+        for key, value in ("location", OWN_FILE), ("offset", raw.payload), ("length", raw.length):
+            entry = _delimited(1, key.encode()) + _delimited(2, str(value).encode())
+            pieces.append(_delimited(_EXTERNAL_DATA, entry))
+        return b"".join(pieces)
+
+    def message(kind: str, start: int, end: int) -> bytes:
+        if kind == "tensor":
+            return tensor(start, end)
         pieces = []
-        for part in fields(data, field.payload, field.end):
-            is_large = part.number == INITIALIZER and part.end - part.payload >= threshold
-            pieces.append(tensor(part) if is_large else data[part.start : part.end])
-            count += part.number == INITIALIZER
-        rest = b"".join(pieces)
-        return delimited(GRAPH, rest)
+        for field in _fields(data, start, end):
+            inner = _PARTS[kind].get(field.number)
+            if inner and field.length >= threshold:
+                pieces.append(_delimited(field.number, message(inner, field.payload, field.end)))
+            else:
+                pieces.append(data[field.start : field.end])
+        return b"".join(pieces)
 
-    parts = fields(data, 0, len(data))
-    return b"".join(graph(f) if f.number == GRAPH else data[f.start : f.end] for f in parts), ranges
-
-
-def top_level(data: Buffer, number: int) -> list[bytes]:
-    """The contents of one repeated field of a message."""
-    return [data[field.payload : field.end] for field in fields(data, 0, len(data)) if field.number == number]
+    try:
+        return message("model", 0, len(data))
+    except RecursionError:
+        raise WireError("the nesting depth is too great") from None

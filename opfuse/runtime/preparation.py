@@ -1,8 +1,11 @@
-"""Fits a model and a session's options to a back end."""
+"""Reads a model's graph to fit it, and a session's options, to a back end.
 
-import contextlib
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
+External tensors stay references, since the options may supply them and cannot be asked which.
+"""
+
+import math
+import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,112 +13,143 @@ import onnx
 import onnx_ir as ir
 
 from opfuse import plugins
-from opfuse.core import io
+from opfuse.core import io, wire
 from opfuse.core.graph import graphs
+from opfuse.core.graph.facts import MAX_TRACKED_ELEMENTS, Array
 from opfuse.core.inference import infer
-from opfuse.core.io.loading import DATA_FILES
-from opfuse.core.operators.operator import DOMAIN, DOMAIN_VERSION, OPERATORS, fused_nodes
+from opfuse.core.io import loading, protos, validity
+from opfuse.core.io.saving import MIN_EXTERNAL_BYTES
+from opfuse.core.operators.operator import DOMAIN, OPERATORS, fused_nodes
 from opfuse.core.rules import bodies
-from opfuse.runtime import bridge, library, policy
-from opfuse.runtime.readiness import PLAIN_DOMAIN
-from opfuse.runtime.references import FOLDER_SETTING, Referring, config_entry
-
-Loader = Callable[[object], None]
+from opfuse.errors import OpfuseError
+from opfuse.runtime import bridge, handover, library, policy, readiness
+from opfuse.runtime.handover import Loadable
 
 
-def _run_as_functions(model: ir.Model, op_types: Collection[str]) -> bool:
-    """Move these operators to where there are no kernels, and no overloads, which older ONNX Runtimes ignore."""
-    keys = [key for key in model.functions if key[0] == DOMAIN and key[1] in op_types]
-    for root in graphs.roots(model) if keys else ():
-        for node in graphs.all_nodes(root):
-            if node.op_identifier() in keys:
-                node.domain, node.op_type, node.overload = PLAIN_DOMAIN, f"{node.op_type}_{node.overload}", ""
-                root.opset_imports[PLAIN_DOMAIN] = DOMAIN_VERSION
-    for function in map(model.functions.pop, keys):
-        function.domain, function.name, function.overload = (
-            PLAIN_DOMAIN,
-            f"{function.name}_{function.overload}",
-            "",
-        )
-        model.functions[function.identifier()] = function
-        model.opset_imports[PLAIN_DOMAIN] = DOMAIN_VERSION
-    return bool(keys)
+def _read(file: Path, offset: int, length: int) -> bytes:
+    data = b""
+    if file.is_file():
+        with file.open("rb") as opened:
+            opened.seek(offset)
+            data = opened.read(length)
+    if len(data) != length:
+        raise OpfuseError(f"the external data '{file.name}' is missing or too short; copy it again")
+    return data
 
 
-def _prepare(model: ir.Model, backend: str, options: Any, has_accelerator: bool) -> bool:
-    """Fit the model and the options to a back end, and say whether that changed the model."""
-    if DOMAIN not in model.opset_imports:
-        return False
-    plugins.load_installed()
-    # A node whose plugin is not loaded runs as in a stock session.
-    changed = _run_as_functions(model, {key[1] for key in model.functions} - OPERATORS.keys())
+class _Reference(ir.ExternalTensor):
+    """Reads its data from `file`, which may be a link, and serialises as the reference that it came from."""
+
+    __slots__ = ("file",)
+
+    def __init__(self, tensor: ir.ExternalTensor, file: Path) -> None:
+        place = tensor.location, tensor.offset, tensor.length
+        super().__init__(*place, tensor.dtype, shape=tensor.shape, name=tensor.name or "")
+        self.file = file
+
+    def numpy(self) -> Array:
+        data = _read(self.file, self.offset or 0, self.nbytes)
+        proto = onnx.TensorProto(data_type=self.dtype, dims=self.shape.numpy(), raw_data=data)
+        return onnx.numpy_helper.to_array(proto)
+
+
+def _fit_graph(model: ir.Model, backend: str, options: Any, uses_kernels: bool) -> bool:
+    """Says whether that changed the model."""
     infer(model)
-    changed |= policy.expand_where_faster(model) > 0
+    changed = policy.expand_where_faster(model) > 0
     nodes = fused_nodes(model.graph)
-    uses_kernels = backend == "native" and not has_accelerator
     if uses_kernels:
         options.register_custom_ops_library(library.library_path())
-        nodes = [fused for fused in nodes if not fused.operator.built_in]
+        nodes = [fused for fused in nodes if not fused.operator.has_kernel]
     in_python = [fused for fused in nodes if backend == "python" or fused.operator.body is None]
     if in_python and backend == "portable":
         bodies.expand(model)  # refuses the operator that has no body
     elif in_python:
         bridge.route_to_python(model, in_python, options)
-    if in_python or any(
-        fused.node.graph is None or fused.node.op_identifier() not in model.functions for fused in nodes
-    ):
+    if in_python or any(fused.node.op_identifier() not in model.functions for fused in nodes):
         bodies.attach_functions(model)
-        changed = True
-    # The library marks the options that it is registered with. Its kernels would win over the functions.
-    if not uses_kernels and config_entry(options, f"{DOMAIN}.registered"):
-        return _run_as_functions(model, OPERATORS) or changed
-    return (
-        _run_as_functions(model, {fused.operator.name for fused in nodes if fused.node.overload}) or changed
-    )
+        return True
+    return changed
 
 
-@dataclass(frozen=True)
 class Preparation:
-    """With an accelerator, the native back end leaves its kernels out."""
+    def __init__(self, source: io.ModelSource, options: Any) -> None:
+        self._source, self._options = source, options
+        with loading.naming(source):
+            self._proto = loading.parse(source)
+            # The file at each location of external data.
+            self._files = {
+                name: handover.file_at(name, source, options)
+                for name in map(protos.location, filter(protos.is_external, protos.tensors(self._proto)))
+            }
+        self._absent = [name for name, file in self._files.items() if not os.path.isfile(file)]
 
-    source: io.ModelSource
-    backend: str
-    options: Any
-    has_accelerator: bool
+    def _deserialized(self) -> ir.Model:
+        def readable(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+            if isinstance(tensor, ir.ExternalTensor):
+                return _Reference(tensor, self._files[str(tensor.location)])
+            return tensor
 
-    def _fit(self, model: ir.Model) -> bool:
-        """Whether ONNX Runtime needs this model in place of the source."""
-        changed = _prepare(model, self.backend, self.options, self.has_accelerator)
-        return changed or isinstance(self.source, onnx.ModelProto) or io.is_text(self.source)
+        with loading.naming(self._source):
+            model = loading.deserialize(self._proto)
+        for root in graphs.roots(model):
+            for graph in graphs.graphs_within(root):
+                graphs.map_tensors(graph, readable)
+        return model
 
-    def _load_resolved(self, load: Loader, must_rewrite: bool = False) -> None:
-        model = io.load(self.source)
-        # ONNX Runtime refuses data that a link leads out of the folder, as in a Hugging Face cache.
-        is_linked = any(file.path.is_symlink() for file in model.meta[DATA_FILES])
-        if self._fit(model) or is_linked or must_rewrite:
-            with io.serialize(model).loadable() as loadable:
-                del model
-                load(loadable)
-        else:
-            del model
-            load(self.source)
+    def _list_supplied_weights_as_inputs(self) -> None:
+        """Inference reads small weights, which may hold shapes, unless a feed can override them."""
+        graph = self._proto.graph
+        inputs = {each.name for each in graph.input}
+        for each in graph.initializer:
+            is_small = math.prod(each.dims) <= MAX_TRACKED_ELEMENTS
+            is_supplied = protos.is_external(each) and protos.location(each) in self._absent
+            if is_small and is_supplied and each.name not in inputs:
+                graph.input.append(onnx.helper.make_tensor_value_info(each.name, each.data_type, each.dims))
 
-    def load(self, load: Loader) -> None:
-        """Call `load` with what to hand to ONNX Runtime."""
-        referring = Referring.of(self.source, self.options)
-        if referring is None:
-            return self._load_resolved(load)
-        changed = self._fit(referring.model)
+    def _fit(self, backend: str, uses_kernels: bool) -> bool:
+        """Says whether that changed the model."""
+        if not any(node.domain == DOMAIN for node in protos.nodes(self._proto)):
+            return False
+        plugins.load_installed()
+        # A node whose plugin is not loaded runs as in a stock session.
+        changed = readiness.run_as_functions(self._proto, lambda node: node.op_type not in OPERATORS)
+        input_count = len(self._proto.graph.input)
+        self._list_supplied_weights_as_inputs()
+        model = self._deserialized()
+        changed |= _fit_graph(model, backend, self._options, uses_kernels)
+        self._proto = io.serialize(model).skeleton
+        del self._proto.graph.input[input_count:]
+        unfit = readiness.unfit_for_stock(self._proto, self._options)
+        if uses_kernels:
+            unfit = {name for name in unfit if not OPERATORS[name].has_kernel}
+        return readiness.run_as_functions(self._proto, lambda node: node.op_type in unfit) or changed
+
+    def _read_small_tensors(self) -> None:
+        for tensor in filter(protos.is_external, protos.tensors(self._proto)):
+            size, place = validity.byte_size(tensor), protos.external_entries(tensor)
+            if size < MIN_EXTERNAL_BYTES:
+                file = self._files[protos.location(tensor)]
+                protos.make_inline(tensor, _read(file, int(place.get("offset") or 0), size))
+
+    def _packed(self) -> Loadable:
+        proto = onnx.ModelProto()
+        proto.CopyFrom(self._proto)
+        return handover.pack(proto, self._source, self._options)
+
+    def load(self, load: Callable[[Loadable], None], backend: str, uses_kernels: bool) -> None:
+        source = self._source
+        changed = self._fit(backend, uses_kernels)
+        is_binary = not isinstance(source, onnx.ModelProto) and not io.is_text(source)
+        has_data_files = bool(self._files.keys() - {wire.OWN_FILE})
         try:
-            with referring.loadable() if changed else contextlib.nullcontext(self.source) as loadable:
-                load(loadable)
+            load(Loadable(source) if is_binary and not changed and not has_data_files else self._packed())
         except Exception as error:  # ONNX Runtime's errors share no narrower base
             # An absent file that the error does not mention is one that the options supply.
-            is_lost = any(Path(each).name in str(error) for each in referring.absent)
-            if config_entry(self.options, FOLDER_SETTING) or (referring.absent and not is_lost):
-                raise
-            # Its shape inference cannot read external data, and rewriting moves small tensors inside.
-            if "ShapeInferenceError" in str(error):
-                return self._load_resolved(load, must_rewrite=True)
-            io.load(self.source)  # says better what is wrong with a data file
+            is_supplied = self._absent and not any(Path(name).name in str(error) for name in self._absent)
+            if "ShapeInferenceError" in str(error) and has_data_files and not self._absent:
+                self._read_small_tensors()  # its shape inference cannot read external data
+                return load(self._packed())
+            if not is_supplied and not handover.chosen_folder(self._options):
+                io.load(source)  # says better what is wrong with a data file
             raise

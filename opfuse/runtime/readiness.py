@@ -1,4 +1,4 @@
-"""Opens a marked model without importing onnx, which alone costs about a second.
+"""Opens an unfused or marked model without importing onnx, which alone costs about a second.
 
 The marks only choose between a node's kernel and its own function, which is what a stock session would run.
 """
@@ -7,126 +7,124 @@ import contextlib
 import json
 import mmap
 import os
-import secrets
-import tempfile
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+from google.protobuf.message import DecodeError
 
 from opfuse.core import wire
-from opfuse.runtime.traits import has_external_data
+from opfuse.core.io import protos
+from opfuse.core.io.schema import FunctionProto, ModelProto, NodeProto
+from opfuse.runtime import handover, library
+from opfuse.runtime.handover import Loadable
 
 # Keys of the model's metadata. READY: no fused node would be faster expanded, except those in PLAIN.
 READY = "opfuse.ready_for_cpu"
-# A JSON list of the outputs of the main graph's nodes that are faster as their functions.
+# A JSON list of the outputs of the nodes that are faster as their functions.
 PLAIN = "opfuse.plain_on_cpu"
-
-_DOMAIN = b"ai.opfuse"
 # No kernel is registered here, so ONNX Runtime inlines the function before it optimises.
 PLAIN_DOMAIN = "ai.opfuse.plain"
-_PLAIN_DOMAIN = PLAIN_DOMAIN.encode()
-_VERSION_1 = b"\x10\x01"
-_DECLARED_BY_US = b"opfuse.declared"
-_NAME, _VALUE, _NODE_OUTPUT = 1, 2, 2
-# The fields that hold the name, the domain and the overload.
-_IN_NODE, _IN_FUNCTION = (4, 7, 8), (1, 10, 13)
-_CHUNK_BYTES = 8 << 20
 
-
-def _plain_outputs(data: wire.Buffer) -> set[bytes] | None:
-    """None unless this is a binary model that is unfused or carries the mark."""
-    metadata = {
-        b"".join(wire.top_level(entry, _NAME)).decode(): b"".join(wire.top_level(entry, _VALUE))
-        for entry in wire.top_level(data, wire.METADATA)
-    }
-    imports = wire.top_level(data, wire.OPSET_IMPORT)
-    ours = [entry for entry in imports if _DOMAIN in entry]
-    if not imports or not all(READY in metadata and entry.endswith(_VERSION_1) for entry in ours):
-        return None
-    return {str(name).encode() for name in json.loads(metadata.get(PLAIN, "[]"))} if ours else set()
-
-
-def _is_ours(message: bytes, places: tuple[int, int, int]) -> bool:
-    return wire.top_level(message, places[1]) == [_DOMAIN]
-
-
-def _made_plain(message: bytes, places: tuple[int, int, int]) -> bytes:
-    """A node or a function in the plain domain. An appended field overrides the earlier one.
-
-    The overload becomes part of the name, since older ONNX Runtimes ignore it.
-    """
-    name, _, overload = (b"".join(wire.top_level(message, place)) for place in places)
-    return message + b"".join(map(wire.delimited, places, (name + b"_" + overload, _PLAIN_DOMAIN, b"")))
-
-
-def _rerouted(data: wire.Buffer, outputs: set[bytes]) -> list[bytes | range]:
-    """The model with these nodes in the plain domain: new bytes, and ranges of the old ones."""
-
-    def graph_part(part: wire.Field) -> bytes | range:
-        if part.number in (wire.NODE, wire.VALUE_INFO):
-            content = data[part.payload : part.end]
-            if part.number == wire.NODE and _is_ours(content, _IN_NODE):
-                if outputs.intersection(wire.top_level(content, _NODE_OUTPUT)):
-                    return wire.delimited(wire.NODE, _made_plain(content, _IN_NODE))
-            # ONNX Runtime picks its fusions by the shapes that it sees, and must pick the original's.
-            elif _DECLARED_BY_US in content and outputs.intersection(wire.top_level(content, _NAME)):
-                return b""
-        return range(part.start, part.end)
-
-    pieces: list[bytes | range] = []
-    for field in wire.fields(data, 0, len(data)):
-        if field.number == wire.GRAPH:
-            parts = list(map(graph_part, wire.fields(data, field.payload, field.end)))
-            pieces += [wire.header(wire.GRAPH, sum(map(len, parts))), *parts]
-        else:
-            pieces.append(range(field.start, field.end))
-    pieces += [
-        wire.delimited(wire.FUNCTION, _made_plain(function, _IN_FUNCTION))
-        for function in wire.top_level(data, wire.FUNCTION)
-        if _is_ours(function, _IN_FUNCTION)
-    ]
-    return [*pieces, wire.delimited(wire.OPSET_IMPORT, wire.delimited(_NAME, _PLAIN_DOMAIN) + _VERSION_1)]
-
-
-def _copy(source: Path, pieces: list[bytes | range], folder: Path, stack: contextlib.ExitStack) -> str:
-    path = folder / f".opfuse-{secrets.token_hex(6)}.tmp"
-    with source.open("rb") as old, path.open("xb") as new:
-        stack.callback(path.unlink)
-        for piece in pieces:
-            if isinstance(piece, bytes):
-                new.write(piece)
-                continue
-            old.seek(piece.start)
-            for start in piece[::_CHUNK_BYTES]:
-                new.write(old.read(min(_CHUNK_BYTES, piece.stop - start)))
-    return str(path)
-
-
-def _loadable(source: object, stack: contextlib.ExitStack) -> str | bytes | None:
-    if isinstance(source, bytes):
-        if not (outputs := _plain_outputs(source)):
-            return None if outputs is None else source
-        view = memoryview(source)
-        return b"".join(
-            p if isinstance(p, bytes) else view[p.start : p.stop] for p in _rerouted(source, outputs)
-        )
-    if not isinstance(source, str | os.PathLike) or not os.path.isfile(source):
-        return None
-    path = Path(source)
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        if not (outputs := _plain_outputs(data)):
-            return None if outputs is None else str(path)
-        pieces, is_split = _rerouted(data, outputs), has_external_data(data)
-    # ONNX Runtime looks for external data in the model's own folder.
-    folder = path.parent if is_split else stack.enter_context(tempfile.TemporaryDirectory(prefix="opfuse-"))
-    return _copy(path, pieces, Path(folder), stack)
+_DOMAIN, _VERSION = "ai.opfuse", 1
+# In a model that it saves, ONNX Runtime lists every domain that the process has registered, at this version.
+_ONLY_LISTED = 1000
+_DECLARED_BY_US = "opfuse.declared"
 
 
 @contextlib.contextmanager
-def ready(source: object) -> Iterator[str | bytes | None]:
-    """What to hand to a native session, or None if the graph has to be read first."""
-    with contextlib.ExitStack() as stack:
-        try:
-            loadable = _loadable(source, stack)
-        except (OSError, ValueError, TypeError, RecursionError, wire.WireError):
-            loadable = None
-        yield loadable
+def _contents(source: Any) -> Iterator[wire.Buffer]:
+    """Empty unless the source is bytes or a file that holds some."""
+    if isinstance(source, str | os.PathLike) and os.path.isfile(source) and os.path.getsize(source):
+        with open(source, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            yield data
+    else:
+        yield source if isinstance(source, bytes) else b""
+
+
+def is_ort_format(source: object) -> bool:
+    with contextlib.suppress(OSError), _contents(source) as data:
+        return data[4:8] == b"ORTM"
+    return False
+
+
+def run_as_functions(model: ModelProto, is_chosen: Callable[[NodeProto], bool]) -> bool:
+    """Move fused nodes to where there are no kernels, and say whether there were any.
+
+    An overload becomes part of the name, since older ONNX Runtimes ignore it.
+    """
+    functions = {(each.name, each.overload): each for each in model.functions if each.domain == _DOMAIN}
+    moved: dict[str, FunctionProto] = {}
+    still_called = set()
+    for node in protos.nodes(model):
+        if node.domain != _DOMAIN:
+            continue
+        function = functions.get((node.op_type, node.overload))
+        if function is not None and is_chosen(node):
+            node.domain, node.op_type, node.overload = PLAIN_DOMAIN, f"{node.op_type}_{node.overload}", ""
+            moved[node.op_type] = function
+        else:
+            still_called.add(node.op_type)
+    if not moved:
+        return False
+    for name, function in moved.items():
+        copy = model.functions.add()
+        copy.CopyFrom(function)
+        copy.domain, copy.name, copy.overload = PLAIN_DOMAIN, name, ""
+    for (name, _), function in functions.items():
+        if name not in still_called:
+            model.functions.remove(function)
+    for imports in model.opset_import, *(each.opset_import for each in model.functions):
+        domains = {each.domain for each in imports}
+        if _DOMAIN in domains and PLAIN_DOMAIN not in domains:
+            imports.add(domain=PLAIN_DOMAIN, version=_VERSION)
+    return True
+
+
+def unfit_for_stock(model: ModelProto, options: Any) -> set[str]:
+    """The operators that ONNX Runtime would not run as their functions, unless their nodes are moved."""
+    # The library marks the options that it is registered with. Its kernels would win over the functions.
+    has_kernels = bool(handover.config_entry(options, f"{_DOMAIN}.registered"))
+    return {
+        each.name for each in model.functions if each.domain == _DOMAIN and (has_kernels or each.overload)
+    }
+
+
+def _forget_shapes(model: ModelProto, names: Collection[str]) -> None:
+    """ONNX Runtime picks its fusions by the shapes that it sees, and must pick the original's."""
+    for graph in protos.graphs_under(model.graph):
+        for index, info in reversed(list(enumerate(graph.value_info))):
+            if info.name in names and any(each.key == _DECLARED_BY_US for each in info.metadata_props):
+                del graph.value_info[index]
+
+
+def header_of(source: object) -> ModelProto:
+    """The model without its graph. Empty unless the source is a binary model, as a path or bytes."""
+    with contextlib.suppress(OSError, wire.WireError, DecodeError), _contents(source) as data:
+        return ModelProto.FromString(wire.without_graph(data))
+    return ModelProto()
+
+
+def is_unfused(header: ModelProto) -> bool:
+    imports = header.opset_import
+    return bool(imports) and all(each.domain != _DOMAIN or each.version == _ONLY_LISTED for each in imports)
+
+
+def is_ready(header: ModelProto) -> bool:
+    versions = [each.version for each in header.opset_import if each.domain == _DOMAIN]
+    return versions == [_VERSION] and any(each.key == READY for each in header.metadata_props)
+
+
+def fit(source: object, header: ModelProto, options: Any, uses_kernels: bool) -> Loadable:
+    """What to hand to ONNX Runtime for a model that is ready."""
+    metadata = {each.key: each.value for each in header.metadata_props}
+    plain = set(json.loads(metadata.get(PLAIN, "[]")))
+    if uses_kernels:
+        options.register_custom_ops_library(library.library_path())
+    unfit = set() if uses_kernels else unfit_for_stock(header, options)
+    if not plain and not unfit:
+        return Loadable(source)
+    with _contents(source) as data:
+        model = ModelProto.FromString(data if isinstance(data, bytes) else wire.without_weights(data))
+    run_as_functions(model, lambda node: node.op_type in unfit or not plain.isdisjoint(node.output))
+    _forget_shapes(model, plain)
+    return handover.pack(model, source, options)

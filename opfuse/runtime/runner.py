@@ -13,6 +13,7 @@ import onnxruntime as ort
 
 from opfuse.core import io
 from opfuse.errors import OpfuseError
+from opfuse.runtime.handover import FOLDER_SETTING
 from opfuse.runtime.session import InferenceSession
 
 _FATAL_ONLY = 4
@@ -47,15 +48,20 @@ def quiet_options(threads: int) -> Any:
 
 
 class Runner:
-    def __init__(self, model: io.ModelSource, backend: str = "native", threads: int = 0) -> None:
+    def __init__(
+        self, model: io.ModelSource, backend: str = "native", threads: int = 0, data_folder: str = ""
+    ) -> None:
+        options = quiet_options(threads)
+        if data_folder:
+            options.add_session_config_entry(FOLDER_SETTING, data_folder)
         with translated("load the model"):
-            self.session = InferenceSession(model, quiet_options(threads), backend)
+            self.session = InferenceSession(model, options, backend)
         self._names = [output.name for output in self.session.get_outputs()]
 
     @staticmethod
     def of(model: io.Serialized, backend: str = "native", threads: int = 0) -> "Runner":
-        with model.loadable() as loadable:
-            return Runner(loadable, backend, threads)
+        with model.in_place() as (loadable, folder):
+            return Runner(loadable, backend, threads, folder)
 
     def __call__(self, inputs: Mapping[str, Any], options: Any = None) -> dict[str, Any]:
         try:

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-import functools
+import os
+import threading
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+import weakref
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import onnxruntime as ort
 
 from opfuse.errors import OpfuseError, did_you_mean
-from opfuse.runtime import library, readiness, traits
+from opfuse.runtime import handover, library, readiness
+from opfuse.runtime.handover import Loadable
 
 if TYPE_CHECKING:
     from opfuse.core import io
@@ -20,6 +23,8 @@ BACKENDS = ("native", "python", "portable")
 _CPU = ["CPUExecutionProvider"]
 # The Azure provider only adds operators that call a service.
 _NOT_ACCELERATORS = {*_CPU, "AzureExecutionProvider"}
+# Opening a session changes its options for a while, and other threads may share them.
+_locks: weakref.WeakKeyDictionary[Any, threading.Lock] = weakref.WeakKeyDictionary()
 
 
 def _usable(backend: str) -> str:
@@ -48,6 +53,14 @@ def _overridden(options: Any, name: str, value: object) -> Iterator[None]:
         setattr(options, name, before)
 
 
+def _version(source: object) -> tuple[int, ...] | None:
+    """Changes when the source is a file that is replaced or written to."""
+    if not isinstance(source, str | os.PathLike) or not os.path.isfile(source):
+        return None
+    status = os.stat(source)
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
 class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
     """`onnxruntime.InferenceSession` with a `backend` argument: native, python or portable.
 
@@ -68,19 +81,25 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
                 providers, provider_options = backend, providers or provider_options
             backend = "native"
         self.backend = self._chosen_backend = _usable(backend)
-        self._source, self._options, self._keywords = (
-            path_or_bytes,
-            sess_options or ort.SessionOptions(),
-            kwargs,
-        )
+        self._source = path_or_bytes
+        self._options = sess_options or ort.SessionOptions()
+        self._keywords = kwargs
         self._open(providers, provider_options)
 
-    def _load_ort_format(self, load: Callable[[object], None]) -> None:
+    def _hand_over(self, loadable: Loadable) -> None:
+        with handover.directed(loadable, self._options) as model:
+            super().__init__(model, self._options, *self._asked_providers, **self._keywords)
+        # The session has its own copy of the options, which callers may use again.
+        handover.set_folder(self.get_session_options(), handover.chosen_folder(self._options))
+        if loadable.model is not self._source:
+            self._model_bytes = None  # kept only for ONNX Runtime's own `set_providers`
+
+    def _load_ort_format(self) -> None:
         """Such a file has no functions, and opfuse cannot edit it."""
         if self._chosen_backend == "native":
             self._options.register_custom_ops_library(library.library_path())
         try:
-            load(self._source)
+            self._hand_over(Loadable(self._source))
         except Exception as error:  # ONNX Runtime's errors share no narrower base
             if self._chosen_backend == "native" or "ai.opfuse" not in str(error):
                 raise
@@ -90,58 +109,49 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
                 "use that, or the .onnx file that it was made from"
             ) from error
 
-    def _load_if_ready(self, load: Callable[[object], None]) -> bool:
-        with readiness.ready(self._source) as loadable:
-            if loadable is not None:
-                self._options.register_custom_ops_library(library.library_path())
-                with contextlib.suppress(Exception):  # the long way round mends the fault or names it
-                    load(loadable)
-                    return True
-        return False
-
-    def _load_prepared(self, load: Callable[[object], None], backend: str, has_accelerator: bool) -> None:
+    def _load_on(self, backend: str, uses_kernels: bool) -> None:
+        source, options = self._source, self._options
+        header = readiness.header_of(source)
+        if handover.chosen_folder(options) and not handover.HAS_FOLDER_SETTING:
+            header.Clear()  # so the graph is read, and its locations are rewritten
+        with contextlib.suppress(Exception):  # reading the graph mends the fault or names it
+            if readiness.is_unfused(header):
+                return self._hand_over(Loadable(source))
+            if readiness.is_ready(header) and backend != "python":
+                return self._hand_over(readiness.fit(source, header, options, uses_kernels))
         from opfuse.runtime.preparation import Preparation
 
-        Preparation(self._source, backend, self._options, has_accelerator).load(load)
+        return Preparation(source, options).load(self._hand_over, backend, uses_kernels)
 
-    def _load(self, load: Callable[[object], None], has_accelerator: bool) -> None:
+    def _load(self, has_accelerator: bool) -> None:
         options, backend = self._options, self._chosen_backend
-        if traits.holds(traits.is_ort_format, self._source):
-            return self._load_ort_format(load)
+        if readiness.is_ort_format(self._source):
+            return self._load_ort_format()
         # The kernels run on the CPU, so each would copy its operands off the device and back.
         self.backend = "portable" if backend == "native" and has_accelerator else backend
-        is_unfused = traits.holds(traits.is_unfused, self._source)
-        if options.optimized_model_filepath:
-            if is_unfused or self.backend == "portable":
-                return self._load_prepared(load, backend, has_accelerator)
-            # ONNX Runtime saves a node that has a kernel without its function, so one load only saves.
-            with _overridden(options, "enable_profiling", False):
-                self._load_prepared(load, "portable", has_accelerator)
-            with _overridden(options, "optimized_model_filepath", ""):
-                return self._load(load, has_accelerator)
-        if is_unfused:
-            with contextlib.suppress(Exception):  # the long way round mends the fault or names it
-                return load(self._source)
-        elif self.backend == "native" and self._load_if_ready(load):
-            return None
-        return self._load_prepared(load, backend, has_accelerator)
+        uses_kernels = self.backend == "native"
+        saves = options.optimized_model_filepath and self.backend != "portable"
+        if not saves or readiness.is_unfused(readiness.header_of(self._source)):
+            return self._load_on(backend, uses_kernels)
+        # ONNX Runtime saves a node that has a kernel without its function, so one load only saves.
+        with _overridden(options, "enable_profiling", False):
+            self._load_on("portable", uses_kernels=False)
+        with _overridden(options, "optimized_model_filepath", ""):
+            return self._load_on(backend, uses_kernels)
 
     def _open(self, providers: Sequence[Any] | None, provider_options: Sequence[Any] | None) -> None:
         if not providers and not getattr(self._options, "has_providers", bool)():
             providers = _CPU
-        load = functools.partial(
-            super().__init__,
-            sess_options=self._options,
-            providers=providers,
-            provider_options=provider_options,
-            **self._keywords,
-        )
-        expected = _has_accelerator(providers)
-        self._load(load, expected)
-        # An accelerator may fail to start, or come with the options.
-        actual = not _NOT_ACCELERATORS.issuperset(self.get_providers())
-        if actual != expected and self._chosen_backend == "native":
-            self._load(load, actual)
+        self._asked_providers = providers, provider_options
+        expected, version = _has_accelerator(providers), _version(self._source)
+        with _locks.setdefault(self._options, threading.Lock()):
+            self._load(expected)
+            # An accelerator may fail to start, or come with the options.
+            actual = not _NOT_ACCELERATORS.issuperset(self.get_providers())
+            if actual != expected and self._chosen_backend == "native":
+                self._load(actual)
+        if _version(self._source) != version:  # one file's graph may have got another's weights
+            raise OpfuseError(f"{self._source!s} changed while it was being opened; open it again")
         inputs, outputs = super().get_inputs(), super().get_outputs()
         values = (*inputs, *outputs, *super().get_overridable_initializers())
         self._has_bfloat16 = any("bfloat16" in each.type for each in values)
@@ -163,7 +173,7 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
     def set_providers(
         self, providers: Sequence[Any] | None = None, provider_options: Sequence[Any] | None = None
     ) -> None:
-        # ONNX Runtime would reopen a temporary file that is gone.
+        # ONNX Runtime would reopen the graph as it was fitted to the old providers.
         may_fall_back: bool = self._enable_fallback
         self._open(providers, provider_options)
         if not may_fall_back:

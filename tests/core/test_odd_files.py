@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 import opfuse
 from opfuse.core import wire
 from opfuse.core.graph import limits
+from opfuse.core.io import protos
 from opfuse.models import sites, tiny_lm
 from support import affine_model, assert_same, model, normal
 
@@ -127,10 +128,11 @@ def test_the_weight_skipping_reader_agrees_with_protobuf(edits):
         data = data[:position] + inserted + data[position + length :]
 
     def by_skipping():
-        skeleton, ranges = wire.strip_weights(data, 8)
-        proto = onnx.ModelProto.FromString(skeleton)
-        for index, (offset, length) in ranges.items():
-            proto.graph.initializer[index].raw_data = data[offset : offset + length]
+        proto = onnx.ModelProto.FromString(wire.without_weights(data, 8))
+        for tensor in protos.tensors(proto):
+            place = protos.external_entries(tensor)
+            if place.get("location") == wire.OWN_FILE:
+                protos.make_inline(tensor, data[int(place["offset"]) :][: int(place["length"])])
         return proto
 
     def outcome(parse):

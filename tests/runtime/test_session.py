@@ -148,8 +148,7 @@ def test_marked_nodes_run_as_their_functions_and_others_as_kernels(tmp_path, for
     fused = opfuse.optimize(original).model
     onnx.save(fused, path := folder / "fused.onnx", save_as_external_data=form == "external")
     files, source = set(folder.iterdir()), path.read_bytes() if form == "bytes" else path
-    with readiness.ready(source) as loadable:
-        assert loadable not in (None, source, str(source))
+    assert readiness.is_ready(readiness.header_of(source))
     ran = executed(source, feed, tmp_path)
     assert [name for name in ran if name in ("Scale", "Mul", "Add")] == ["Scale"]
     assert_close(opfuse.InferenceSession(source).run(None, feed)[0], run_stock(original, feed)[0])

@@ -61,8 +61,8 @@ class OpenFile:
         return self._file.fileno()
 
     def is_in_place(self) -> bool:
-        """Whether the path still leads to this file."""
-        return self.path.exists() and os.path.samestat(self.path.stat(), self.status)
+        """Whether the path still leads to this file, as it was."""
+        return self.path.exists() and _version(self.path.stat()) == _version(self.status)
 
     def read(self, offset: int, length: int) -> bytes:
         if not self._file.closed:

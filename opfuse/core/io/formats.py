@@ -51,11 +51,6 @@ def is_text(head: bytes) -> bool:
     return bool(head.strip()) and not re.search(rb"[\x00-\x08\x0e-\x1f]", head)
 
 
-def is_utf8(name: str) -> bool:
-    """Python shows a file name's other bytes as surrogates."""
-    return not re.search("[\ud800-\udfff]", name)
-
-
 def parse_text(data: bytes) -> onnx.ModelProto:
     """Goes by the contents, since ONNX's three text formats share their file names with much else."""
     text = data.decode("utf-8-sig", "replace")

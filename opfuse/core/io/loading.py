@@ -1,5 +1,6 @@
 """From a file, bytes or a ModelProto to a sorted onnx-ir model whose weights are still on disk."""
 
+import contextlib
 import functools
 import hashlib
 import logging
@@ -7,7 +8,8 @@ import mmap
 import os
 import secrets
 import stat
-from pathlib import Path, PureWindowsPath
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import TypeAlias
 
 import onnx
@@ -24,8 +26,7 @@ from opfuse.errors import OpfuseError
 
 ModelSource: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
 
-# Smaller weights are parsed with the graph.
-DEFER_BYTES = 64 << 10
+DEFER_BYTES = wire.LARGE_BYTES
 # Keys of model.meta: the files that the model was read from.
 MODEL_FILE = "opfuse.model_file"
 DATA_FILES = "opfuse.data_files"
@@ -39,23 +40,43 @@ _DEFERRED = secrets.token_hex()
 
 def load(source: ModelSource) -> ir.Model:
     """Raises OpfuseError, naming the file, for anything that is not a usable model."""
-    if not isinstance(source, str | os.PathLike | bytes | onnx.ModelProto):
-        raise OpfuseError(f"expected a path, bytes or an onnx.ModelProto, not {type(source).__name__}")
-    path = None if isinstance(source, bytes | onnx.ModelProto) else Path(source)
-    try:
+    with naming(source):
+        path = _path_of(source)
         file = None if path is None else _open(path, always_held=True)
-        proto, ranges = _parse(source, file)
+        proto = _parse(source, file)
+        validity.check(proto)
+        ranges = _locate_own_data(proto, file) if file else []
         if file is not None and not ranges:
             file.release()
-        validity.check(proto)
-        _require_whole_weights(proto)
         data_files = _locate_external_data(proto, path.parent if path else Path(), ranges)
-        model = _deserialize(proto, ranges)
-    except OpfuseError as error:
-        raise OpfuseError(f"{path or 'the model'}: {error}") from error.__cause__
+        model = deserialize(proto, ranges)
     model.meta[MODEL_FILE] = file
     model.meta[DATA_FILES] = data_files
     return model
+
+
+def parse(source: ModelSource) -> onnx.ModelProto:
+    """A checked copy of the model. No data file is opened, and large weights stay at `wire.OWN_FILE`."""
+    path = _path_of(source)
+    proto = _parse(source, None if path is None else _open(path, always_held=True))
+    validity.check(proto)
+    return proto
+
+
+@contextlib.contextmanager
+def naming(source: ModelSource) -> Iterator[None]:
+    """Put the source's name before any OpfuseError of the block."""
+    path = _path_of(source)
+    try:
+        yield
+    except OpfuseError as error:
+        raise OpfuseError(f"{path or 'the model'}: {error}") from error.__cause__
+
+
+def _path_of(source: ModelSource) -> Path | None:
+    if not isinstance(source, str | os.PathLike | bytes | onnx.ModelProto):
+        raise OpfuseError(f"expected a path, bytes or an onnx.ModelProto, not {type(source).__name__}")
+    return None if isinstance(source, bytes | onnx.ModelProto) else Path(source)
 
 
 def files_of(model: ir.Model) -> list[Path]:
@@ -84,9 +105,8 @@ def is_text(source: ModelSource) -> bool:
     return formats.is_text(_head(_open(Path(source))))
 
 
-def _parse(source: ModelSource, file: OpenFile | None) -> tuple[onnx.ModelProto, list[FileRange]]:
+def _parse(source: ModelSource, file: OpenFile | None) -> onnx.ModelProto:
     proto = onnx.ModelProto()
-    ranges: list[FileRange] = []
     head = source[: formats.HEAD_BYTES] if isinstance(source, bytes) else _head(file)
     formats.refuse_mistakes(head)
     try:
@@ -99,12 +119,7 @@ def _parse(source: ModelSource, file: OpenFile | None) -> tuple[onnx.ModelProto,
             proto.ParseFromString(source)
         elif file is not None and file.status.st_size:
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
-                skeleton, found = wire.strip_weights(mapped, DEFER_BYTES)
-            proto.ParseFromString(skeleton)
-            for index, (offset, length) in found.items():
-                if not protos.is_external(tensor := proto.graph.initializer[index]):
-                    protos.point_at(tensor, _DEFERRED, len(ranges), length)
-                    ranges.append(FileRange(file, offset, length))
+                proto.ParseFromString(wire.without_weights(mapped))
     except (DecodeError, wire.WireError) as error:
         if "depth" in str(error).lower():
             raise OpfuseError(limits.TOO_DEEP) from error
@@ -114,14 +129,17 @@ def _parse(source: ModelSource, file: OpenFile | None) -> tuple[onnx.ModelProto,
     if not proto.opset_import and proto.ir_version >= 3:
         raise OpfuseError("cut short or not valid: it names no opset; export or download it again")
     limits.check(proto)
-    return proto, ranges
+    return proto
 
 
-def _require_whole_weights(proto: onnx.ModelProto) -> None:
-    for tensor in proto.graph.initializer:
+def _locate_own_data(proto: onnx.ModelProto, file: OpenFile) -> list[FileRange]:
+    ranges: list[FileRange] = []
+    for tensor in filter(protos.is_external, protos.tensors(proto)):
         entries = protos.external_entries(tensor)
-        if entries.get("location") == _DEFERRED and int(entries["length"]) != validity.byte_size(tensor):
-            raise validity.misfit(tensor)
+        if entries.get("location") == wire.OWN_FILE:
+            ranges.append(FileRange(file, int(entries["offset"]), int(entries["length"])))
+            protos.point_at(tensor, _DEFERRED, len(ranges) - 1, ranges[-1].length)
+    return ranges
 
 
 def _sha1(blob: FileRange) -> str:
@@ -129,12 +147,6 @@ def _sha1(blob: FileRange) -> str:
     for chunk in blob.chunks():
         digest.update(chunk)
     return digest.hexdigest()
-
-
-def _leads_outside(location: str) -> bool:
-    """Judged by the text alone: a Hugging Face cache links each file to a blob elsewhere."""
-    as_on_windows = PureWindowsPath(location)  # only there is `w:0` a file on drive W
-    return bool(Path(location).anchor or as_on_windows.root) or ".." in as_on_windows.parts
 
 
 def _locate_external_data(proto: onnx.ModelProto, folder: Path, ranges: list[FileRange]) -> list[OpenFile]:
@@ -145,7 +157,7 @@ def _locate_external_data(proto: onnx.ModelProto, folder: Path, ranges: list[Fil
         entries = protos.external_entries(tensor)
         location = entries.get("location", "")
         what = f"the external data '{location}' of tensor '{tensor.name}'"
-        if _leads_outside(location):
+        if protos.leads_outside(location):
             raise OpfuseError(f"{what} lies outside the model's folder")
         try:
             if location not in files:
@@ -173,7 +185,8 @@ def _locate_external_data(proto: onnx.ModelProto, folder: Path, ranges: list[Fil
     return list(files.values())
 
 
-def _deserialize(proto: onnx.ModelProto, ranges: list[FileRange]) -> ir.Model:
+def deserialize(proto: onnx.ModelProto, ranges: Sequence[FileRange] = ()) -> ir.Model:
+    """Uses up a checked proto. An external tensor that was not located stays a reference."""
     for entry in proto.opset_import:
         if entry.domain == "ai.onnx":
             entry.domain = ""
@@ -199,7 +212,7 @@ def _deserialize(proto: onnx.ModelProto, ranges: list[FileRange]) -> ir.Model:
         log.removeHandler(silence)
 
     def deferred(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-        if not isinstance(tensor, ir.ExternalTensor):
+        if not isinstance(tensor, ir.ExternalTensor) or tensor.location != _DEFERRED:
             return tensor
         details = {"doc_string": tensor.doc_string, "metadata_props": tensor.metadata_props}
         return DeferredTensor(

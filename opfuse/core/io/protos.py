@@ -1,18 +1,21 @@
-"""Walks over a ModelProto."""
+"""Walks over a ModelProto, without importing onnx."""
 
+import re
 from collections.abc import Iterable, Iterator
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
-import onnx
 from google.protobuf.message import Message
 
+from opfuse.core.io.schema import FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto
+
 _TENSOR_DETAILS = [
-    onnx.TensorProto.DESCRIPTOR.fields_by_name[name]
+    TensorProto.DESCRIPTOR.fields_by_name[name]
     for name in ("name", "doc_string", "external_data", "metadata_props")
 ]
 
 
-def _graphs_in(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.GraphProto]:
+def _graphs_in(nodes: Iterable[NodeProto]) -> Iterator[GraphProto]:
     for node in nodes:
         for attribute in node.attribute:
             if attribute.HasField("g"):
@@ -20,16 +23,16 @@ def _graphs_in(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.GraphProto]:
             yield from attribute.graphs
 
 
-def graphs_under(root: onnx.GraphProto | onnx.FunctionProto) -> list[onnx.GraphProto]:
+def graphs_under(root: GraphProto | FunctionProto) -> list[GraphProto]:
     """The graph itself, if it is one, and all its subgraphs."""
-    found = [root] if isinstance(root, onnx.GraphProto) else list(_graphs_in(root.node))
+    found = [root] if isinstance(root, GraphProto) else list(_graphs_in(root.node))
     for graph in found:
         found.extend(_graphs_in(graph.node))
     return found
 
 
-def graphs(model: onnx.ModelProto) -> list[onnx.GraphProto]:
-    roots: list[onnx.GraphProto | onnx.FunctionProto] = [model.graph, *model.functions]
+def graphs(model: ModelProto) -> list[GraphProto]:
+    roots: list[GraphProto | FunctionProto] = [model.graph, *model.functions]
     return [graph for root in roots for graph in graphs_under(root)]
 
 
@@ -38,7 +41,7 @@ def messages(root: Any) -> Iterator[tuple[Any, list[tuple[str, str | bytes]]]]:
     pending = [root]
     while pending:
         message = pending.pop()
-        if isinstance(message, onnx.TensorProto):  # ListFields would copy its data
+        if isinstance(message, TensorProto):  # ListFields would copy its data
             fields = [(field, getattr(message, field.name)) for field in _TENSOR_DETAILS]
         else:
             fields = message.ListFields()
@@ -53,14 +56,14 @@ def messages(root: Any) -> Iterator[tuple[Any, list[tuple[str, str | bytes]]]]:
         yield message, texts
 
 
-def nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
+def nodes(model: ModelProto) -> Iterator[NodeProto]:
     for graph in graphs(model):
         yield from graph.node
     for function in model.functions:
         yield from function.node
 
 
-def tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+def tensors(model: ModelProto) -> Iterator[TensorProto]:
     """Every dense tensor: initializers first, then attributes."""
     for graph in graphs(model):
         yield from graph.initializer
@@ -71,7 +74,7 @@ def tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
             yield from attribute.tensors
 
 
-def other_tensors(model: onnx.ModelProto) -> list[onnx.TensorProto]:
+def other_tensors(model: ModelProto) -> list[TensorProto]:
     """Those that `tensors` leaves out: in sparse tensors, functions' default attributes and training graphs."""
     roots: list[Message] = [sparse for graph in graphs(model) for sparse in graph.sparse_initializer]
     for attribute in (each for node in nodes(model) for each in node.attribute):
@@ -79,26 +82,41 @@ def other_tensors(model: onnx.ModelProto) -> list[onnx.TensorProto]:
             roots.append(attribute)
     roots += [default for function in model.functions for default in function.attribute_proto]
     roots += model.training_info
-    return [each for root in roots for each, _ in messages(root) if isinstance(each, onnx.TensorProto)]
+    return [each for root in roots for each, _ in messages(root) if isinstance(each, TensorProto)]
 
 
-def is_external(tensor: onnx.TensorProto) -> bool:
-    return tensor.data_location == onnx.TensorProto.EXTERNAL
+def is_external(tensor: TensorProto) -> bool:
+    return tensor.data_location == TensorProto.EXTERNAL
 
 
-def external_entries(tensor: onnx.TensorProto) -> dict[str, str]:
+def external_entries(tensor: TensorProto) -> dict[str, str]:
     return {entry.key: entry.value for entry in tensor.external_data}
 
 
-def point_at(tensor: onnx.TensorProto, location: str, offset: int, length: int) -> None:
+def location(tensor: TensorProto) -> str:
+    return external_entries(tensor).get("location", "")
+
+
+def leads_outside(location: str) -> bool:
+    """Judged by the text alone: a Hugging Face cache links each file to a blob elsewhere."""
+    as_on_windows = PureWindowsPath(location)  # only there is `w:0` a file on drive W
+    return bool(Path(location).anchor or as_on_windows.root) or ".." in as_on_windows.parts
+
+
+def is_utf8(name: str) -> bool:
+    """Whether a model can hold this file name. Python shows any other bytes as surrogates."""
+    return not re.search("[\ud800-\udfff]", name)
+
+
+def point_at(tensor: TensorProto, location: str, offset: int, length: int) -> None:
     tensor.ClearField("raw_data")
     tensor.ClearField("external_data")
-    tensor.data_location = onnx.TensorProto.EXTERNAL
+    tensor.data_location = TensorProto.EXTERNAL
     for key, value in ("location", location), ("offset", offset), ("length", length):
         tensor.external_data.add(key=key, value=str(value))
 
 
-def make_inline(tensor: onnx.TensorProto, data: bytes | None) -> None:
+def make_inline(tensor: TensorProto, data: bytes | None) -> None:
     tensor.ClearField("external_data")
     tensor.ClearField("data_location")
     if data is not None:

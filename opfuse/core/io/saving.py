@@ -11,7 +11,6 @@ from pathlib import Path
 
 import onnx
 import onnx_ir as ir
-from google.protobuf.message import EncodeError
 
 from opfuse.core import signals, wire
 from opfuse.core.graph import graphs
@@ -45,6 +44,22 @@ def serialize(model: ir.Model) -> Serialized:
         proto.graph.input.extend(model.meta[IMPLIED_INPUTS])
     stash.restore(proto)
     return Serialized(proto, blobs, model.meta.get(MODEL_FILE), model.meta.get(DATA_FILES, ()))
+
+
+def _places(blobs: Iterable[Blob], scratch: Path) -> dict[Blob, tuple[Path, int]]:
+    """The file and offset of each blob. One that a runtime could not find is written to `scratch`."""
+    places: dict[Blob, tuple[Path, int]] = {}
+    with scratch.open("wb") as spilled:
+        for blob in dict.fromkeys(blobs):
+            if isinstance(blob, FileRange) and blob.file.is_in_place():
+                file = blob.file.path.resolve()
+                if file.anchor == scratch.anchor and protos.is_utf8(str(file)):
+                    places[blob] = file, blob.offset
+                    continue
+            spilled.write(bytes(-spilled.tell() % PAGE_BYTES))
+            places[blob] = scratch, spilled.tell()
+            spilled.writelines(blob.chunks())
+    return places
 
 
 @dataclass(frozen=True)
@@ -93,40 +108,29 @@ class Serialized:
         return proto.SerializeToString()
 
     @contextlib.contextmanager
-    def loadable(self) -> Iterator[str | bytes]:
-        """The model for a runtime to load: as bytes if it is small, or else as a temporary file."""
-        if not self.blobs and self.size() <= MAX_INLINE_BYTES:
-            yield self.skeleton.SerializeToString()
-            return
-        with signals.cleaning_up(), contextlib.ExitStack() as stack:
-            path = self._beside_data(stack)
-            if path is None:
-                path = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="opfuse-"))) / "model.onnx"
-                self.save(path)
-            yield str(path)
+    def in_place(self) -> Iterator[tuple[str | bytes, str]]:
+        """The model for a runtime to load, and the folder that its weights' locations are relative to.
 
-    def _beside_data(self, stack: contextlib.ExitStack) -> Path | None:
-        """A temporary model that shares the source's data files, which runtimes want in its own folder."""
-        real_paths = {file: file.path.resolve() for file in self.data_files if file.is_in_place()}
-        if not real_paths or len(real_paths) < len(self.data_files):
-            return None
-        folder = Path(os.path.commonpath([path.parent for path in real_paths.values()]))
-        proto = self._copy()
-        for tensor in protos.tensors(proto):
-            blob = self._blob(tensor)
-            if isinstance(blob, FileRange) and blob.file in real_paths and blob.length >= MIN_EXTERNAL_BYTES:
-                location = real_paths[blob.file].relative_to(folder).as_posix()
-                protos.point_at(tensor, location, blob.offset, blob.length)
-            elif blob is not None:
-                protos.make_inline(tensor, b"".join(blob.chunks()))
-        path = atomic.scratch_beside(folder / "model")
-        try:
-            with path.open("xb") as file:
-                stack.callback(path.unlink)
-                file.write(proto.SerializeToString())
-        except (OSError, EncodeError):
-            return None
-        return path
+        A weight that lies in a file stays there. Only those that a rewrite works out go to a temporary one.
+        """
+        is_too_large = self.size() - sum(blob.length for blob in self.blobs.values()) > MAX_INLINE_BYTES
+        if not self.blobs and not is_too_large:
+            yield self.skeleton.SerializeToString(), ""
+            return
+        with signals.cleaning_up(), tempfile.TemporaryDirectory(prefix="opfuse-") as temporary:
+            scratch = Path(temporary).resolve() / "model"
+            if is_too_large:
+                self.save(scratch)
+                yield str(scratch), ""
+                return
+            places = _places(self.external_blobs(), scratch)
+            folder = os.path.commonpath({file.parent for file, _ in places.values()} or {scratch.parent})
+
+            def place(blob: Blob) -> tuple[str, int]:
+                file, offset = places[blob]
+                return file.relative_to(folder).as_posix(), offset
+
+            yield self.to_bytes(place), folder
 
     def save(self, destination: str | os.PathLike[str]) -> None:
         """Write the model. It gets a data file beside it if its source had one, or if it must."""
@@ -157,7 +161,7 @@ class Serialized:
 
     def _write_data(self, outputs: atomic.Outputs, path: Path) -> onnx.ModelProto:
         """Write the data file of the model at `path`, and return the model that names it."""
-        if not formats.is_utf8(path.name):
+        if not protos.is_utf8(path.name):
             raise OpfuseError(f"cannot write {path}: ONNX needs a name in UTF-8 for the data file")
         proto = self._copy()
         places = []

@@ -12,6 +12,7 @@ import onnx
 import onnx_ir as ir
 from onnx import AttributeProto, TensorProto
 
+from opfuse.core import wire
 from opfuse.core.io import protos
 from opfuse.errors import OpfuseError, counted
 
@@ -63,7 +64,9 @@ def _check_tensor(tensor: TensorProto) -> None:
     if dtype.is_string():
         fits = len(tensor.string_data) == count and not protos.is_external(tensor)
     elif protos.is_external(tensor):
-        fits = True  # its file is checked when it is opened
+        place = protos.external_entries(tensor)
+        # Another file is checked when it is opened.
+        fits = place.get("location") != wire.OWN_FILE or int(place["length"]) == byte_size(tensor)
     elif tensor.HasField("raw_data"):
         fits = len(tensor.raw_data) == byte_size(tensor)
     else:
