@@ -4,21 +4,32 @@ import json
 
 import onnx_ir as ir
 
-from opfuse.core.graph import graphs
+from opfuse.core.building.builder import Builder
+from opfuse.core.graph import dims
+from opfuse.core.graph.facts import Facts, set_facts
 from opfuse.core.operators.operator import FusedNode, fused_nodes
 from opfuse.runtime.policy import reason_to_expand
 from opfuse.runtime.readiness import PLAIN, READY
 
 
-def _function_is_plain(model: ir.Model, node: ir.Node) -> bool:
-    """Whether ONNX Runtime would recognise the node's function as the nodes that were fused.
+def _formal(facts: Facts) -> ir.Value:
+    """Like a function's input, it has only a dtype and a rank."""
+    value = ir.Value()
+    set_facts(value, Facts(facts.dtype, tuple(dims.unknown() for _ in facts.shape or ())))
+    return value
 
-    Casts hide a pattern from it, and so does the work for further outputs.
-    """
-    function = model.functions.get(node.op_identifier())
-    if function is None or len(function.outputs) > 1:
-        return False
-    return not any(graphs.is_op(each, "Cast") for each in function)
+
+def _function_is_plain(model: ir.Model, fused: FusedNode) -> bool:
+    """Whether the node's function has the very nodes that ONNX Runtime should get. In 16 bits, Casts may differ."""
+    function = model.functions.get(fused.node.op_identifier())
+    if function is None or fused.operator.plain_nodes is None:
+        return function is not None
+    b = Builder(model.opset_imports[""])
+    operands = [None if facts is None else _formal(facts) for facts in fused.input_facts]
+    fused.operator.call("plain_nodes", b, *operands, **fused.attributes)
+    return [node.op_type for node in b.nodes] == [
+        node.op_type for node in function if node.op_type != "Constant"
+    ]
 
 
 def _runs_as_saved(fused: FusedNode) -> bool:
@@ -31,8 +42,12 @@ def mark_if_ready(model: ir.Model) -> None:
     for key in READY, PLAIN:
         model.metadata_props.pop(key, None)
     nodes = fused_nodes(model.graph)
-    plain = [fused.node for fused in nodes if reason_to_expand(fused)]
-    if nodes and all(map(_runs_as_saved, nodes)) and all(_function_is_plain(model, each) for each in plain):
+    plain = [fused for fused in nodes if reason_to_expand(fused)]
+    one_per_function = {fused.node.op_identifier(): fused for fused in plain}
+    if not nodes or not all(map(_runs_as_saved, nodes)):
+        return
+    if all(_function_is_plain(model, fused) for fused in one_per_function.values()):
         model.metadata_props[READY] = "1"
         if plain:
-            model.metadata_props[PLAIN] = json.dumps([node.outputs[0].name for node in plain])
+            names = [value.name for fused in plain for value in fused.node.outputs if value.name]
+            model.metadata_props[PLAIN] = json.dumps(names)

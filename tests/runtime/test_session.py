@@ -155,6 +155,17 @@ def test_marked_nodes_run_as_their_functions_and_others_as_kernels(tmp_path, for
     assert set(folder.iterdir()) == files
 
 
+def test_a_function_with_casts_does_not_pass_for_plain_nodes():
+    original = model(
+        "(float16[N, 3, 4, 4] x) => (float16[N, 3, 4, 4] y) { h = Conv(x, w) p = Mul(h, s) y = Add(p, s) }",
+        w=np.ones((3, 3, 1, 1), np.float16),
+        s=np.float16([1.5, 2, 3]).reshape(3, 1, 1),
+    )
+    fused = opfuse.optimize(original, verify=False).model
+    assert operators(fused)["Scale"] == 1
+    assert not readiness.is_ready(fused)
+
+
 @pytest.mark.parametrize("mark", ['["y"]', '["gone"]', "7", "{", "[[]]"])
 def test_a_stale_mark_changes_no_answer(mark):
     marked = onnx.ModelProto.FromString(FUSED.SerializeToString())

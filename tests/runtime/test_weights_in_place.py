@@ -89,8 +89,9 @@ def test_options_serve_models_in_other_folders_and_nothing_is_printed(tmp_path, 
     for name in "ab":
         session = opfuse.InferenceSession(saved(tmp_path / name), options)
         assert_runs(session)
+    onnx.save(network(), plain := tmp_path / "plain.onnx", save_as_external_data=True)
     for each in options, session.get_session_options():
-        assert_runs(onnxruntime.InferenceSession(saved(tmp_path / f"{id(each)}", "external"), each))
+        assert_runs(onnxruntime.InferenceSession(plain, each))
     assert capfd.readouterr().err == ""
 
 
