@@ -25,6 +25,8 @@ _CPU = ["CPUExecutionProvider"]
 _NOT_ACCELERATORS = {*_CPU, "AzureExecutionProvider"}
 # Opening a session changes its options for a while, and other threads may share them.
 _locks: weakref.WeakKeyDictionary[Any, threading.Lock] = weakref.WeakKeyDictionary()
+# The libraries know options by their address, so a copy keeps its original alive, or a later copy could pose as it.
+_originals: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
 def _usable(backend: str) -> str:
@@ -90,7 +92,9 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
         with handover.directed(loadable, self._options) as model:
             super().__init__(model, self._options, *self._asked_providers, **self._keywords)
         # The session has its own copy of the options, which callers may use again.
-        handover.set_folder(self.get_session_options(), handover.chosen_folder(self._options))
+        copy = self.get_session_options()
+        handover.set_folder(copy, handover.chosen_folder(self._options))
+        _originals[copy] = self._options
         if loadable.model is not self._source:
             self._model_bytes = None  # kept only for ONNX Runtime's own `set_providers`
 

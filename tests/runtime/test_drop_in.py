@@ -194,6 +194,14 @@ def test_options_pass_from_session_to_session(tmp_path):
         options = session.get_session_options()
 
 
+def test_a_later_copy_of_the_options_never_passes_for_the_registered_ones():
+    options = session_options()
+    for backend in ("python", "portable", "portable") * 12:  # a freed address is soon given out again
+        session = opfuse.InferenceSession(FUSED, options, backend)
+        options = session.get_session_options()
+    assert_runs(session)
+
+
 def test_options_serve_an_operator_that_is_defined_later(monkeypatch):
     options = session_options()
     opfuse.InferenceSession(FUSED, options, "python")
