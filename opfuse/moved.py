@@ -7,6 +7,10 @@ from types import ModuleType
 
 _HOMES = {
     "opfuse.ascend.chips": "opfuse.hardware.chips",
+    "opfuse.ascend.tiling.head": "opfuse.custom_ops.linear_online_max_sum.ascend",
+    "opfuse.ascend.tiling.loss": "opfuse.custom_ops.cross_entropy_loss.ascend",
+    "opfuse.ascend.tiling.plan": "opfuse.hardware.tiling",
+    "opfuse.ascend.tiling.scale": "opfuse.custom_ops.scale.ascend",
     "opfuse.core.adjoints": "opfuse.core.building.adjoints",
     "opfuse.core.bodies": "opfuse.core.rules.bodies",
     "opfuse.core.builder": "opfuse.core.building.builder",
@@ -29,6 +33,7 @@ _HOMES = {
     "opfuse.core.sizes": "opfuse.core.building.sizes",
     "opfuse.core.views": "opfuse.core.patterns.views",
     "opfuse.core.weights": "opfuse.core.building.weights",
+    "opfuse.passes.support.rows": "opfuse.core.patterns.layouts",
     "opfuse.targets": "opfuse.hardware.targets",
 }
 

@@ -11,6 +11,7 @@ from opfuse.core.inference import infer
 from opfuse.core.io import protos
 from opfuse.core.operators.operator import DOMAIN, Operator, fused_nodes
 from opfuse.core.rules import bodies
+from opfuse.core.rules.inlining import Inlining
 from opfuse.errors import OpfuseError
 
 DOCUMENTED_OPSETS = range(11, 19)
@@ -55,6 +56,7 @@ def _inline_functions(model: ir.Model) -> None:
         del model.functions[key]
     if not model.functions:
         return
+    Inlining(model).drop_uncalled()  # this also takes a function of another opset
     try:
         InlinePass()(model)
     except (ir.passes.PassError, ValueError) as error:

@@ -4,13 +4,14 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 import onnx_ir as ir
-from onnx_ir.passes.common import InlinePass
 
 from opfuse.core.graph import graphs
 from opfuse.core.graph.facts import dtype_of
 from opfuse.core.inference import infer
 from opfuse.core.operators.operator import DOMAIN, FusedNode
 from opfuse.core.rules import bodies
+from opfuse.core.rules.inlining import Inlining
+from opfuse.errors import OpfuseError
 
 
 @dataclass(frozen=True)
@@ -48,12 +49,26 @@ def _expand(model: ir.Model, nodes: Collection[ir.Node]) -> None:
     bodies.expand(model, lambda b, fused: bodies.body(b, fused) if fused.node in nodes else None)
 
 
+def _inline(model: ir.Model, calls: Collection[ir.Node]) -> None:
+    inlining = Inlining(model)
+    for call in calls:
+        if call.graph is not None:
+            reason = inlining.left.get(model.functions[call.op_identifier()], "it has no outputs")
+            raise OpfuseError(
+                f"{graphs.describe(call)} has no gradient, since it cannot be inlined: {reason}"
+            )
+    inlining.drop_uncalled()
+
+
 def open_path(model: ir.Model, sources: Collection[ir.Value], output: int) -> Path:
     """The path to an output, with its local functions inlined, and its operators without a bprop expanded."""
     while True:
         path = _between(model.graph, sources, model.graph.outputs[output])
-        if any(node.domain != DOMAIN and node.op_identifier() in model.functions for node in path.nodes):
-            InlinePass(lambda function: function.domain != DOMAIN)(model)
+        calls = [
+            node for node in path.nodes if node.domain != DOMAIN and node.op_identifier() in model.functions
+        ]
+        if calls:
+            _inline(model, calls)
             infer(model)
         elif unopened := set(filter(_has_only_a_body, path.nodes)):
             _expand(model, unopened)

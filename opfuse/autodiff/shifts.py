@@ -8,6 +8,7 @@ maximum, and finding the largest logit again can be skipped.
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import onnx_ir as ir
 
 from opfuse.core.graph import graphs
@@ -52,6 +53,9 @@ def _after(node: ir.Node, changes: Sequence[Drift]) -> list[Drift | None]:
             return [Drift(added=first.added + sign * second.added)]
         case "Mul" | "Div" if not first.added and not second.added:
             return [Drift(scaled=first.scaled + sign * second.scaled)]
+        # A row that is all -inf has no gradient to get wrong.
+        case "Max" if len(changes) == 2 and views.scalar(node.inputs[1]) == np.finfo(np.float32).min:
+            return [first]
         case "Neg":
             return [Drift(-first.added, first.scaled)]
         case "Log" if not first.added:

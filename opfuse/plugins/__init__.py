@@ -20,7 +20,7 @@ from opfuse.core.graph.facts import (
 )
 from opfuse.core.operators.operator import Attribute, Case, FusedNode, Indices, Operand, Operator, require
 from opfuse.core.operators.shifts import Drift, ShiftRule
-from opfuse.core.patterns import Match, Var, op, through
+from opfuse.core.patterns import ANY, ROW, Const, Match, Var, chain, column, op, rows, through
 from opfuse.core.patterns.views import scalar
 from opfuse.core.rules import Declined, other_reader, rule
 from opfuse.hardware.chips import Chip
@@ -28,6 +28,7 @@ from opfuse.hardware.tiling import Plan, Tile, row_tiles, share_out
 from opfuse.plugins.loading import load_installed, load_plugin, loaded_files, register
 
 __all__ = [
+    "ANY",
     "BFLOAT16",
     "BOOL",
     "FLOAT16",
@@ -35,10 +36,12 @@ __all__ = [
     "FLOAT_TYPES",
     "INT32",
     "INT64",
+    "ROW",
     "Attribute",
     "Builder",
     "Case",
     "Chip",
+    "Const",
     "DataType",
     "Declined",
     "Drift",
@@ -53,6 +56,8 @@ __all__ = [
     "ShiftRule",
     "Tile",
     "Var",
+    "chain",
+    "column",
     "dtype_of",
     "facts_of",
     "load_installed",
@@ -64,6 +69,7 @@ __all__ = [
     "register",
     "require",
     "row_tiles",
+    "rows",
     "rule",
     "scalar",
     "shape_of",

@@ -266,3 +266,19 @@ def test_the_other_commands_take_the_result(tmp_path):
     opfuse.export_atc(fused, tmp_path / "atc", "Ascend910B1")
     [expanded] = (tmp_path / "atc").rglob("expanded.onnx")
     assert_close(run_stock(expanded, BATCH)[0], run_stock(original, BATCH)[0])
+
+
+def test_a_function_of_another_opset_has_a_gradient_and_exports(tmp_path):
+    original = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["" : 18, "lib" : 1]>
+        main (float[3] x) => (float[3] y) { y = lib.Square(x) }
+        <domain: "lib", opset_import: ["" : 17]> Square (a) => (r) { r = Mul(a, a) }""")
+    feed = {"x": np.float32([1, 2, 3])}
+    assert opfuse.InferenceSession(opfuse.grad(original, "y", ["x"]).model).run(None, feed)[1].tolist() == [
+        2,
+        4,
+        6,
+    ]
+    opfuse.export_atc(original, tmp_path, "Ascend910B3")
+    assert [node.op_type for node in onnx.load(tmp_path / "whole_model" / "expanded.onnx").graph.node] == [
+        "Mul"
+    ]

@@ -65,7 +65,9 @@ def test_two_losses_have_their_gradient_and_can_be_sharded(tmp_path):
         return sum(torch.nn.functional.cross_entropy(logits, torch.from_numpy(FEED[k] % 11)) for k in "tu")
 
     original = head(f"{LOGITS} {TWO_LOSSES['two nodes']} {MEAN}")
-    gradients = run_stock(opfuse.grad(opfuse.optimize(original).model, "y", ["w", "bias"]).model, FEED)[1:]
+    backward = opfuse.grad(opfuse.optimize(original).model, "y", ["w", "bias"]).model
+    assert "ArgMax" not in operators(backward)  # which would need all the logits
+    gradients = run_stock(backward, FEED)[1:]
     for got, want in zip(gradients, torch_gradients(plain, W, BIAS), strict=True):
         assert_close(got, want)
     opfuse.shard(original, tmp_path, ranks=2)

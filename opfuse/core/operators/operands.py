@@ -63,6 +63,8 @@ class Attribute:
     def convert(self, value: Any) -> Any:
         """The value in the attribute's own type."""
         is_list = isinstance(self.default, tuple)
+        if not is_list and type(value) is type(self.default):
+            return value
         items = value if is_list else [value]
         require(
             isinstance(items, list | tuple)

@@ -25,6 +25,7 @@ from opfuse.errors import OpfuseError, counted
 
 DOMAIN = "ai.opfuse"
 DOMAIN_VERSION = 1
+_CHECKED = "opfuse.checked"
 _CONVERTED_LATER = (
     "the model was converted to float16 after it was fused, convert the original first and optimise that, "
     "or run `opfuse expand` on the float32 model before converting it"
@@ -277,7 +278,7 @@ class FusedNode:
             operator = OPERATORS[node.op_type]
             attributes = operator.complete({name: given.value for name, given in node.attributes.items()})
             fused = FusedNode(node, operator, operator.padded(node.inputs), attributes)
-            results = operator.check(fused.input_facts, attributes)
+            results = fused._output_facts()
             available = len(results)
             require(
                 all(value.name == "" for value in node.outputs[available:]),
@@ -295,6 +296,15 @@ class FusedNode:
                     f"If {_CONVERTED_LATER}"
                 )
         return fused
+
+    def _output_facts(self) -> list[Facts]:
+        """Many steps read each node, so its check is kept for as long as the call stays the same."""
+        call = self.input_facts, dict(self.attributes)
+        checked, results = self.node.meta.get(_CHECKED, (None, []))
+        if checked != call:
+            results = self.operator.check(*call)
+            self.node.meta[_CHECKED] = call, results
+        return list(results)
 
     @property
     def input_facts(self) -> list[Facts | None]:
