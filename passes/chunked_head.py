@@ -4,11 +4,13 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
+from opfuse.core.building import weights
 from opfuse.core.building.builder import Builder
 from opfuse.core.building.sizes import Ruler
 from opfuse.core.graph import graphs
 from opfuse.core.graph.facts import dtype_of, facts_of, known_shape, shape_of
-from opfuse.core.patterns import Match, Pattern, Var, equality, op, settings, through, views
+from opfuse.core.inference import stored_tensor
+from opfuse.core.patterns import Match, Pattern, Var, equality, op, rows, settings
 from opfuse.core.rules import Declined, Replacement, rule, without
 from opfuse.passes.support.heads import statistics_of
 
@@ -18,7 +20,7 @@ PLAIN = {"alpha": 1.0, "beta": 1.0, "transA": 0, "transB": Var("transB")}
 LINEAR: Pattern = (
     MATMUL + bias | MATMUL | op.Gemm(hidden, weight, bias, **PLAIN) | op.Gemm(hidden, weight, **PLAIN)
 )
-PIECE = through(views.widened, LINEAR.named("piece"))
+PIECE = rows("piece", LINEAR)
 
 
 def _pieces(match: Match) -> list[Match] | None:
@@ -28,49 +30,60 @@ def _pieces(match: Match) -> list[Match] | None:
 
 def _form(piece: Match) -> object:
     """Equal for pieces that one product can stand for; None for one that is no plain linear layer."""
-    shape = shape_of(piece["piece"])
-    if (
-        not shape
-        or facts_of(piece["weight"]).rank != 2
-        or ("bias" in piece and shape_of(piece["bias"]) != shape[-1:])
-    ):
+    made = piece.rows("piece").origin()
+    if made.from_end != -1 or facts_of(piece["weight"]).rank != 2 or not shape_of(piece["hidden"]):
         return None
-    return dtype_of(piece["piece"]), piece.found.get("transB", 0), "bias" in piece
+    if "bias" in piece and shape_of(piece["bias"]) != (made.classes,):
+        return None
+    return dtype_of(made.value), piece.found.get("transB", 0), "bias" in piece
 
 
-def _are_shared(pieces: Sequence[Match], *names: str) -> bool:
-    first = pieces[0]
-    return all(equality.same(first[name], each[name]) for each in pieces for name in names if name in first)
+def _shared(b: Builder, values: Sequence[ir.Value]) -> ir.Value | None:
+    """One value for all of these, if they are equal. An exporter may store a weight once for each piece."""
+    if all(equality.same(values[0], each) for each in values):
+        return values[0]
+    first, *others = map(stored_tensor, values)
+    if first is not None and all(each is not None and weights.are_equal(first, each) for each in others):
+        # Under a new name, since its gradient is no longer that of any one of them.
+        return b.stored(weights.reshaped(first, first.shape.numpy()), f"{values[0].name}/shared")
+    return None
 
 
 @rule("chunked-head", statistics_of(op.Concat().named("joined")).having("pieces", _pieces, size=2))
 def join_pieces(match: Match, b: Builder) -> Replacement | Declined:
     """Products that are joined into a loss's logits become one, which lm-head can then fuse."""
     pieces, joined = match.found["pieces"], match["joined"]
-    forms, first = set(map(_form, pieces)), pieces[0]
-    if len(forms) > 1 or None in forms or shape_of(joined) is None:
+    forms, axis = set(map(_form, pieces)), settings.only_axis(match.nodes[-1], "axis")
+    if len(forms) > 1 or None in forms or axis is None:
         return Declined("the joined products are not plain linear layers of one kind")
-    axis = settings.only_axis(match.nodes[-1], "axis") or 0
-    is_transposed = first.found.get("transB", 0)
-    if (
-        axis == -1
-        and _are_shared(pieces, "hidden")
-        and all(facts_of(each["weight"]).constant for each in pieces)
+    ruler = Ruler(b, *(each["hidden"] for each in pieces))
+    grids = [(*known_shape(each["piece"])[:-1], known_shape(each["hidden"])[-1]) for each in pieces]
+    if not all(map(ruler.knows, grids)):
+        return Declined("the shape of a piece cannot be derived from its input")
+
+    is_transposed = pieces[0].found.get("transB", 0)
+    names = ["weight", "bias"] if "bias" in pieces[0] else ["weight"]
+    parameters = [[each[name] for each in pieces] for name in names]
+    if axis != -1:
+        parts = [ruler.reshape(each["hidden"], grid) for each, grid in zip(pieces, grids, strict=True)]
+        operands = [b.Concat(*parts, axis=len(grids[0]) + axis), *(_shared(b, each) for each in parameters)]
+    elif all(
+        facts_of(each["weight"]).constant and equality.same(each["hidden"], pieces[0]["hidden"])
+        for each in pieces
     ):
-        axes = {"weight": 1 - is_transposed, "bias": 0}
-    elif axis < -1 and _are_shared(pieces, "weight", "bias"):
-        axes = {"hidden": len(known_shape(joined)) + axis}
+        whole = (
+            b.Concat(*each, axis=along)
+            for each, along in zip(parameters, (1 - is_transposed, 0), strict=False)
+        )
+        operands = [ruler.reshape(pieces[0]["hidden"], grids[0]), *whole]
     else:
+        operands = [None]
+    if None in operands:
         return Declined("the joined products share neither their weight, nor their input with stored weights")
 
-    def whole(name: str) -> ir.Value:
-        return b.Concat(*(each[name] for each in pieces), axis=axes[name]) if name in axes else first[name]
-
-    rows = whole("hidden")
-    logits = b.Gemm(rows, whole("weight"), transB=1) if is_transposed else b.MatMul(rows, whole("weight"))
-    if "bias" in first:
-        logits = b.Add(logits, whole("bias"))
-    parts = [node.outputs[0] for each in pieces for node in each.nodes]
-    ruler = Ruler(b, *(each["hidden"] for each in pieces))
+    x, matrix, *addend = operands
+    logits = b.MatMul(x, b.Transpose(matrix, perm=[1, 0]) if is_transposed else matrix)
+    logits = b.Add(logits, *addend) if addend else logits
+    old = [node.outputs[0] for each in pieces for node in each.nodes]
     reason = "the pieces of the logits are needed in full anyway: they are also {}"
-    return without(parts, reason, {joined: b.cast(logits, dtype_of(joined))}, ruler)
+    return without(old, reason, {joined: b.cast(logits, dtype_of(joined))}, ruler)

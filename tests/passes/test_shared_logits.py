@@ -10,7 +10,14 @@ HEAD, LOSS = "FusedLinearOnlineMaxSum", "FusedCrossEntropyLossWithMaxSum"
 WIDE = {"MatMul", "Gemm", "LogSoftmax", "ReduceLogSumExp", "SoftmaxCrossEntropyLoss", "OnlineMaxSum"}
 W, BIAS = normal(4, 11), normal(11)
 WEIGHTS = {
-    **{"w": W, "table": W.T.copy(), "bias": BIAS, "left": W[:, :5].copy(), "right": W[:, 5:].copy()},
+    **{
+        "w": W,
+        "again": W,
+        "table": W.T.copy(),
+        "bias": BIAS,
+        "left": W[:, :5].copy(),
+        "right": W[:, 5:].copy(),
+    },
     **{
         "low": BIAS[:5],
         "high": BIAS[5:],
@@ -86,6 +93,11 @@ CHUNKS = {
     "joined rows": (
         f"{HALVES} e = Gemm<transB = 1>(g, table, bias) f = Gemm<transB = 1>(k, table, bias) "
         f"x = Concat<axis = 0>(e, f) {WHOLE}",
+        1,
+    ),
+    "stacked, with the weight stored twice": (
+        "g, k = Split<num_outputs = 2>(h) p = MatMul(g, w) q = MatMul(k, again) e = Unsqueeze(p, zero) "
+        f"f = Unsqueeze(q, zero) s = Concat<axis = 0>(e, f) x = Flatten<axis = 2>(s) {WHOLE}",
         1,
     ),
     "joined classes": (

@@ -16,12 +16,14 @@ _PLAIN = ir.AttributeType.INT, ir.AttributeType.INTS, ir.AttributeType.FLOAT, ir
 
 
 def _same_elements(a: ir.Value, b: ir.Value) -> bool | None:
-    """None unless inference knows the contents of both."""
+    """None if their contents do not settle it."""
     left, right = facts_of(a), facts_of(b)
     if left.elements is None or right.elements is None:
         return None
     if (left.dtype, left.shape) != (right.dtype, right.shape):
         return False
+    if left.dtype is not None and left.dtype.is_floating_point() and left.elements.size > 1:
+        return None  # two weights stay apart, since each has its own gradient
     if left.elements.dtype == object or right.elements.dtype == object:
         return True if left.elements.tolist() == right.elements.tolist() else None
     return left.elements.tobytes() == right.elements.tobytes()
