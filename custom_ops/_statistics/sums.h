@@ -23,6 +23,7 @@ OPFUSE_INLINE double exp(double x) { return __builtin_exp(x); }
 OPFUSE_INLINE double fma(double a, double b, double c) { return a * b + c; }
 
 // How two parts of a row merge. `offset` is the part's shift minus the whole's.
+// It is -inf for a part without a finite logit, whose sums are 0, so a product of the two needs a guard.
 template <class Number>
 OPFUSE_INLINE Sums<Number> add_part(const Sums<Number>& whole, const Sums<Number>& part, Number offset) {
   return {fma(part.exp, exp(offset), whole.exp)};
