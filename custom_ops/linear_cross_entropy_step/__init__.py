@@ -11,7 +11,7 @@ from opfuse.core.building.builder import Builder
 from opfuse.core.graph import dims
 from opfuse.core.graph.dims import Shape
 from opfuse.core.graph.facts import FLOAT32, INT64, LABEL_TYPES, Array, Facts
-from opfuse.core.operators.operator import Operand, Operator, register, require
+from opfuse.core.operators.operator import Case, Operand, Operator, register, require
 from opfuse.custom_ops._head import LOGITS_AT_ONCE, head_sizes, project, through_head
 
 
@@ -96,5 +96,6 @@ LINEAR_CROSS_ENTROPY_STEP = register(
         in_cann=False,
         min_opset=11,
         example=example,
+        cases=(Case([(8,), (8, 3), (5, 3), (8,), (5,)]), Case([(8,), (8, 3), (5, 3), (8,)])),
     )
 )
