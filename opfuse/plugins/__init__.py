@@ -20,9 +20,9 @@ from opfuse.core.graph.facts import (
 )
 from opfuse.core.operators.operator import Attribute, Case, FusedNode, Indices, Operand, Operator, require
 from opfuse.core.operators.shifts import Drift, ShiftRule
-from opfuse.core.patterns import ANY, ROW, Const, Match, Var, chain, column, op, rows, through
+from opfuse.core.patterns import ANY, ROW, Const, Match, Var, beside, chain, column, op, rows, through, views
 from opfuse.core.patterns.views import scalar
-from opfuse.core.rules import Declined, other_reader, rule
+from opfuse.core.rules import Declined, decline_unless_float, other_reader, rule
 from opfuse.hardware.chips import Chip
 from opfuse.hardware.tiling import Plan, Tile, row_tiles, share_out
 from opfuse.plugins.loading import load_installed, load_plugin, loaded_files, register
@@ -56,8 +56,10 @@ __all__ = [
     "ShiftRule",
     "Tile",
     "Var",
+    "beside",
     "chain",
     "column",
+    "decline_unless_float",
     "dtype_of",
     "facts_of",
     "load_installed",
@@ -75,4 +77,5 @@ __all__ = [
     "shape_of",
     "share_out",
     "through",
+    "views",
 ]

@@ -139,6 +139,13 @@ def test_rows_are_followed_through_views(body, matches):
     assert bool(first(pattern, body)) == matches
 
 
+def test_the_formula_in_the_docs():
+    variance = op.ReduceMean(x**2, axes=-1, keepdims=1)
+    norm = x * (variance + Const("epsilon")) ** -0.5 * Var("gamma")
+    body = "s = Mul(a, a) v = ReduceMean(s, third) e = Add(eps, v) r = Sqrt(e) d = Div(a, r) y = Mul(w, d)"
+    assert [first(norm, body)[name].name for name in ("x", "epsilon", "gamma")] == ["a", "eps", "w"]
+
+
 def test_a_chain_lists_its_steps_in_running_order():
     pattern = chain(op.Exp(x), Var("before") * Const("k"))
     match = first(pattern, "e = Exp(a) p = Mul(e, two) i = Identity(p) y = Mul(half, i)")
