@@ -1,6 +1,6 @@
 """The `python` back end: each operator's NumPy implementation as an ONNX Runtime custom op.
 
-Inputs are read-only views of ONNX Runtime's buffers. custom_ops/kernels/bridge.cpp is the other half.
+Inputs are read-only views of ONNX Runtime's buffers. custom_ops/_kernels/bridge.cpp is the other half.
 """
 
 import ctypes

@@ -176,7 +176,7 @@ class Editor:
             for index, value in enumerate(node.outputs):
                 value.name = value.name or self._names.fresh(f"{node.name}_output_{index}")
                 if node.domain == DOMAIN:
-                    if value.type is None:
+                    if value.shape is None:
                         value.metadata_props[_DECLARED_BY_US] = "1"
                     declare(value)  # ONNX Runtime cannot infer through a custom op
         self._graph.extend(builder.nodes)
