@@ -12,7 +12,7 @@ from opfuse.core.graph.facts import dtype_of, facts_of, known_shape, shape_of
 from opfuse.core.inference import stored_tensor
 from opfuse.core.patterns import Match, Pattern, Var, equality, op, rows, settings
 from opfuse.core.rules import Declined, Replacement, rule, without
-from opfuse.passes.support.heads import statistics_of
+from opfuse.passes.support.heads import decline_if_quantised, statistics_of
 
 hidden, weight, bias = Var("hidden"), Var("weight"), Var("bias")
 MATMUL = op.MatMul(hidden, weight)
@@ -33,6 +33,8 @@ def _form(piece: Match) -> object:
     made = piece.rows("piece").origin()
     if made.from_end != -1 or facts_of(piece["weight"]).rank != 2 or not shape_of(piece["hidden"]):
         return None
+    if known_shape(piece["weight"])[1 - piece.found.get("transB", 0)] != made.classes:
+        return None  # the bias widens the product
     if "bias" in piece and shape_of(piece["bias"]) != (made.classes,):
         return None
     return dtype_of(made.value), piece.found.get("transB", 0), "bias" in piece
@@ -56,6 +58,13 @@ def join_pieces(match: Match, b: Builder) -> Replacement | Declined:
     forms, axis = set(map(_form, pieces)), settings.only_axis(match.nodes[-1], "axis")
     if len(forms) > 1 or None in forms or axis is None:
         return Declined("the joined products are not plain linear layers of one kind")
+    if declined := next(filter(None, (decline_if_quantised(each["weight"]) for each in pieces)), None):
+        return declined
+    is_output = any(value.is_graph_output() for node in match.nodes[1:] for value in node.outputs)
+    if is_output or any("obstacle" in step for step in match.found["steps"]):
+        return Declined(
+            "the joined logits are an output, or pass through a node that a fused head cannot take"
+        )
     ruler = Ruler(b, *(each["hidden"] for each in pieces))
     grids = [(*known_shape(each["piece"])[:-1], known_shape(each["hidden"])[-1]) for each in pieces]
     if not all(map(ruler.knows, grids)):

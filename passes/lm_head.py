@@ -3,7 +3,7 @@
 What lies between the two is moved in front of the head: a choice of rows, a bias, or a temperature.
 """
 
-import itertools
+import dataclasses
 from collections.abc import Sequence
 
 import onnx_ir as ir
@@ -22,13 +22,12 @@ from opfuse.core.rules import Declined, Replacement, other_reader, rule, without
 from opfuse.custom_ops._statistics.labels import checked_labels
 from opfuse.custom_ops.linear_online_max_sum import LINEAR_ONLINE_MAX_SUM
 from opfuse.custom_ops.online_max_sum import WHOLE_VOCABULARY
-from opfuse.passes.support.heads import PRODUCT, STEP, statistics_of
+from opfuse.passes.support.heads import PRODUCT, STEP, decline_if_quantised, statistics_of
 from opfuse.passes.support.picks import pick_of
 from opfuse.passes.support.shaping import as_vector, in_place_of
 
 PATTERN = statistics_of(PRODUCT)
 
-_SEARCH_LIMIT = 1024
 # Beyond this, a factor could overflow or underflow in its new place.
 _MAX_FACTOR = 2.0**20
 
@@ -115,11 +114,6 @@ def _by_classes(b: Builder, weight: ir.Value, product: ir.Node) -> ir.Value:
     )
 
 
-def _rearranged(value: ir.Value) -> ir.Value | None:
-    node = graphs.producer(value, "Transpose", "Cast")
-    return node.inputs[0] if node else views.reshaped(value)
-
-
 def _run_of(match: Match) -> tuple[tuple[ir.Value, int], Dim, Dim] | None:
     """If the logits are a chunk: the tensor and the axis that it is cut from, and where it starts and ends."""
     for step in reversed(match.found["steps"]):
@@ -131,25 +125,26 @@ def _run_of(match: Match) -> tuple[tuple[ir.Value, int], Dim, Dim] | None:
 
 
 def _chunks(match: Match) -> list[Match]:
-    """The statistics of all the chunks that this one lies among, if they follow one another without overlap."""
+    """The statistics of this chunk, and of the others that are cut from the same logits along the same axis."""
     if (own := _run_of(match)) is None:
         return [match]
-    reached, runs = [own[0][0]], {}
-    for value in itertools.islice(reached, _SEARCH_LIMIT):
+    reached, found = [own[0][0]], {match.root: match}
+    seen = set(reached)
+    for value in reached:
         for result in (each for node in value.consumers() for each in node.outputs):
             if other := next(PATTERN.matches(result), None):
-                run = _run_of(other)
-                if run is not None and run[0] == own[0]:
-                    runs[run[1:]] = other
-            elif views.moved(result) or STEP.first(result):
+                if (run := _run_of(other)) and run[0] == own[0]:
+                    found.setdefault(other.root, other)
+            elif result not in seen and (views.moved(result) or any(STEP.matches(result))):
                 reached.append(result)
-    starts, ends = {start for start, _ in runs}, {end for _, end in runs}
-    is_tiling = len(starts) == len(ends) == len(runs) and len(ends - starts) == 1
-    return (
-        list(runs.values())
-        if is_tiling and any(each.root is match.root for each in runs.values())
-        else [match]
-    )
+                seen.add(result)
+    return list(found.values())
+
+
+def _follow_one_another(chunks: Sequence[Match]) -> bool:
+    runs = [run for each in chunks if (run := _run_of(each))]
+    starts, ends = {start for _, start, _ in runs}, {end for _, _, end in runs}
+    return len(starts) == len(ends) == len(chunks) and len(ends - starts) == 1
 
 
 def _fuse(b: Builder, match: Match, head: _Head, weight: ir.Value) -> Replacement | Declined:
@@ -184,19 +179,12 @@ def _fuse(b: Builder, match: Match, head: _Head, weight: ir.Value) -> Replacemen
     return {**dict(zip(match.root.outputs, statistics, strict=False)), **picked}
 
 
-@rule("lm-head", PATTERN)
-def fuse_head(match: Match, b: Builder) -> Replacement | Declined:
-    """A MatMul or Gemm whose logits feed only the loss becomes FusedLinearOnlineMaxSum."""
-    product, hidden, weight = match.nodes[-1], match["hidden"], match["weight"]
-    if facts_of(weight).rank != 2 or not shape_of(hidden):
-        return Declined("the product is not of rows by one matrix of weights")
-    if product.graph is not match.root.graph:
-        return Declined("the head lies outside the subgraph that holds the loss")
-    if any(graphs.producer(each, "DequantizeLinear") for each in views.trail(weight, _rearranged)):
-        return Declined("the head is quantised, and a fused one would hold its weight as floats")
-
+def _fuse_all(b: Builder, chunks: Sequence[Match]) -> Replacement | Declined:
+    product, hidden, weight = chunks[0].nodes[-1], chunks[0]["hidden"], chunks[0]["weight"]
+    if len(chunks) > 1 and not _follow_one_another(chunks):
+        return Declined("the logits are needed in full anyway: their chunks may overlap")
     by_rows = b.Transpose(hidden, perm=[1, 0]) if product.attributes.get_int("transA") else hidden
-    by_classes, chunks = _by_classes(b, weight, product), _chunks(match)
+    by_classes = _by_classes(b, weight, product)
     selected: dict[ir.Node, Sequence[ir.Value]] = {}
     heads = [_Head(b, by_rows, selected) for _ in chunks]
     replacement: dict[ir.Value, ir.Value] = {}
@@ -212,3 +200,19 @@ def fuse_head(match: Match, b: Builder) -> Replacement | Declined:
     ruler = Ruler(b, hidden, *(head.hidden for head in heads), weight)
     reason = "the logits are needed in full anyway: they are also {}"
     return without(logits, reason, replacement, ruler, leaving)
+
+
+@rule("lm-head", PATTERN)
+def fuse_head(match: Match, b: Builder) -> Replacement | Declined:
+    """A MatMul or Gemm whose logits feed only the loss becomes FusedLinearOnlineMaxSum."""
+    if facts_of(match["weight"]).rank != 2 or not shape_of(match["hidden"]):
+        return Declined("the product is not of rows by one matrix of weights")
+    if match.nodes[-1].graph is not match.root.graph:
+        return Declined("the head lies outside the subgraph that holds the loss")
+    if declined := decline_if_quantised(match["weight"]):
+        return declined
+    chunks = _chunks(match)
+    answer = _fuse_all(b, chunks)
+    if isinstance(answer, Declined):
+        return dataclasses.replace(answer, also_at=[each.root for each in chunks])
+    return answer

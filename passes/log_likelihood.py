@@ -1,6 +1,6 @@
 """Any spelling of one tensor's cross-entropy or log-likelihood; `support/formulas.py` does the reading."""
 
-import itertools
+import dataclasses
 from collections.abc import Iterator, Sequence
 
 import onnx_ir as ir
@@ -22,7 +22,6 @@ PATTERN = op.NegativeLogLikelihoodLoss(
     formulas.rows_equal_to(LOGITS - MAX - LOG_SUM, axis=1)
 ) | formulas.equal_to(LOG_SUM - PREDICTED, PREDICTED - LOG_SUM)
 ANOTHER = PATTERN | formulas.equal_to(PREDICTED)
-_MOST_READERS = 256
 
 
 def _evaluate(b: Builder, terms: Terms, statistics: Sequence[ir.Value]) -> ir.Value:
@@ -76,11 +75,11 @@ def _replace(b: Builder, node: ir.Node, formula: Formula) -> Replacement | Decli
 def _other_losses(formula: Formula, taken: Replacement) -> Iterator[tuple[ir.Node, Formula]]:
     """The other nodes that take one class from each row of the same full-size values."""
     values = (each for value in formula.wide for each in views.aliases(value, views.moved))
-    readers = itertools.islice((node for value in values for node in graphs.readers(value)), _MOST_READERS)
-    for node in dict.fromkeys(readers):
+    wide = set(formula.wide)
+    for node in dict.fromkeys(node for value in values for node in graphs.readers(value)):
         if node.graph is not None and node.outputs and node.outputs[0] not in taken:
             match = next(ANOTHER.matches(node.outputs[0]), None)
-            if match and not set(formula.wide).isdisjoint(match.found["formula"].wide):
+            if match and not wide.isdisjoint(match.found["formula"].wide):
                 yield node, match.found["formula"]
 
 
@@ -92,14 +91,17 @@ def fuse_likelihood(match: Match, b: Builder) -> Replacement | Declined:
         return declined
     if any(_flattens(value.producer(), b.opset) for value in formula.wide):
         return Declined("this opset's LogSoftmax spans several axes", "export with opset 13 or newer")
-    replacement = _replace(b, match.root, formula)
-    if isinstance(replacement, Declined):
-        return replacement
-    # Each gets statistics of its own, which shared-statistics then merges.
-    for node, other in _other_losses(formula, replacement):
+    own = _replace(b, match.root, formula)
+    if isinstance(own, Declined):
+        return own
+    # Each other loss gets statistics of its own, which shared-statistics then merges.
+    replacement, others = dict(own), []
+    for node, other in list(_other_losses(formula, own)):
         if node.graph is match.root.graph and not isinstance(more := _replace(b, node, other), Declined):
-            replacement = {**more, **replacement}
+            replacement |= {old: new for old, new in more.items() if old not in replacement}
+            others.append(node)
     labels = views.trail(formula.pick.labels, views.reshaped) if formula.pick else ()
     measured = (formula.unsliced or formula.source).value
     reason = "the log-probabilities are needed in full anyway: they are also {}"
-    return without(formula.wide, reason, replacement, Ruler(b, *labels, measured))
+    answer = without(formula.wide, reason, replacement, Ruler(b, *labels, measured))
+    return dataclasses.replace(answer, also_at=others) if isinstance(answer, Declined) else answer

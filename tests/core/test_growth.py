@@ -32,8 +32,8 @@ def differing_at_the_end(index):
     return weight
 
 
-def with_outputs(count, start, each, output=ROWS):
-    outputs = repeated(count, f"{output} y#", ", ")
+def with_outputs(count, start, each, output=ROWS, also=""):
+    outputs = repeated(count, f"{output} y#", ", ") + (also and f", float[N, ?] {also}")
     text = f"({LABELLED}) => ({outputs}) {{ {start} {repeated(count, each)} }}"
     return model(text, w=normal(4, 5), axes=[1], **AFFINE)
 
@@ -66,6 +66,21 @@ GRAPHS = {
             "p = LogSoftmax(x) u = Unsqueeze(t, axes)",
             "y# = GatherElements<axis = 1>(p, u)",
             "float[N, 1]",
+        ),
+    ),
+    "declined picks": (
+        6,
+        lambda n: with_outputs(n, "p = LogSoftmax(x)", "y# = NegativeLogLikelihoodLoss(p, t)", "float", "p"),
+    ),
+    "declined chunks": (
+        16,
+        lambda n: with_outputs(
+            n,
+            "z = MatMul(x, w)",
+            "a# = Constant<value_ints = [#]>() e# = Constant<value_ints = [@]>() c# = Slice(z, a#, e#) "
+            "y# = SoftmaxCrossEntropyLoss(c#, t)",
+            "float",
+            "z",
         ),
     ),
     "outputs": (10, lambda n: with_outputs(n, "", "p# = Mul(x, s) y# = Add(p#, b)")),

@@ -3,7 +3,7 @@ import pytest
 
 from opfuse.core import io
 from opfuse.core.inference import infer
-from opfuse.core.patterns import ANY, ROW, Const, Var, chain, column, equality, op, rows
+from opfuse.core.patterns import ANY, ROW, Const, Var, chain, column, equality, op, rows, through, views
 from support import model, normal
 
 x, z = Var("x"), Var("z")
@@ -36,6 +36,7 @@ SPELLINGS = {
     "from one": (1 - x, ["y = Sub(one, a)", "m = Neg(a) y = Add(m, one)"]),
     "less one": (x - 1, ["y = Sub(a, one)", "y = Add(a, minus)"]),
     "epsilon": (x + 1e-5, ["y = Add(eps, a)"]),
+    "over a root": (x / z**0.5, ["r = Pow(c, root) y = Mul(a, r)", "s = Sqrt(c) y = Div(a, s)"]),
     "inverse root": (
         x * z**-0.5,
         [
@@ -109,7 +110,8 @@ def test_settings_outputs_and_fused_operators():
     [
         ("p = Cast<to = 10>(a) y = Cast<to = 10>(a)", True),
         ("s = Shape(a) p = Gather(s, first) y = Shape<end = 1>(c)", True),
-        ("k = Constant<value_float = 2.0>() p = Mul(a, k) y = Mul(a, two)", True),
+        ("k = Constant<value_float = 2.0>() p = Mul(a, k) y = Mul(a, two)", False),
+        ("k = Constant<value_ints = [0]>() p = Squeeze(a, k) y = Squeeze(a, first)", True),
         ("p = Cast<to = 10>(a) y = Cast<to = 16>(a)", False),
         ("p = Exp(a) y = Exp(c)", False),
         ("p = RandomNormalLike(a) y = RandomNormalLike(a)", False),
@@ -144,6 +146,17 @@ def test_the_formula_in_the_docs():
     norm = x * (variance + Const("epsilon")) ** -0.5 * Var("gamma")
     body = "s = Mul(a, a) v = ReduceMean(s, third) e = Add(eps, v) r = Sqrt(e) d = Div(a, r) y = Mul(w, d)"
     assert [first(norm, body)[name].name for name in ("x", "epsilon", "gamma")] == ["a", "eps", "w"]
+
+
+def test_a_condition_on_a_variable_looks_through_copies():
+    pattern = op.Relu(x.where(lambda match: match["x"].producer().op_type == "Abs"))
+    assert first(pattern, "p = Abs(a) i = Identity(p) y = Relu(i)")["x"].name == "p"
+
+
+def test_one_alternative_may_end_in_anything():
+    pattern = op.Relu(x) | through(views.copied, op.Abs(x))
+    assert pattern.root_types == {"Relu"}
+    assert first(op.Neg(pattern), "p = Abs(a) i = Identity(p) y = Neg(i)")
 
 
 def test_a_chain_lists_its_steps_in_running_order():

@@ -13,6 +13,9 @@ WEIGHTS = {
     **{
         "w": W,
         "again": W,
+        "narrow": W[:, :1].copy(),
+        "warm": np.float32(2),
+        "hot": np.float32(2),
         "table": W.T.copy(),
         "bias": BIAS,
         "left": W[:, :5].copy(),
@@ -81,6 +84,18 @@ def test_two_losses_have_their_gradient_and_can_be_sharded(tmp_path):
     assert_close(opfuse.ShardedSession(tmp_path).run(None, FEED)[0], run_stock(original, FEED)[0])
 
 
+def test_equal_temperatures_keep_their_own_gradients():
+    losses = (
+        "e = Div(x, warm) f = Div(x, hot) a = SoftmaxCrossEntropyLoss(e, t) c = SoftmaxCrossEntropyLoss(f, u)"
+    )
+    original = head(f"{LOGITS} {losses} {MEAN}")
+    want, got = (
+        run_stock(opfuse.grad(each, "y", ["warm", "hot"]).model, FEED)
+        for each in (original, opfuse.optimize(original).model)
+    )
+    np.testing.assert_allclose(got, want, rtol=1e-5)
+
+
 PARTS = (
     "i, j = Split(t, sizes) a = SoftmaxCrossEntropyLoss(e, i) c = SoftmaxCrossEntropyLoss(f, j) y = Add(a, c)"
 )
@@ -129,8 +144,17 @@ def test_a_head_in_chunks(body, heads, rows):
             f"{HALVES} e = MatMul(g, w) v = Neg(w) f = MatMul(k, v) x = Concat<axis = 0>(e, f) {WHOLE}",
             "share neither",
         ),
+        (
+            f"e = MatMul(h, left) f = MatMul(h, right) c = Concat<axis = 1>(e, f) x = Tanh(c) {WHOLE}",
+            "cannot take",
+        ),
+        (
+            "p = MatMul(h, narrow) e = Add(p, low) q = MatMul(h, right) f = Add(q, high) "
+            f"x = Concat<axis = 1>(e, f) {WHOLE}",
+            "plain linear layers",
+        ),
     ],
-    ids=["overlapping chunks", "other weights"],
+    ids=["overlapping chunks", "other weights", "soft cap", "a bias that widens"],
 )
 def test_chunks_that_would_cost_more_stay(body, reason):
     result = fuse(head(body), FEED)

@@ -11,7 +11,7 @@ from opfuse.core.inference.engine import RANDOM_OPS
 from opfuse.core.patterns import views
 
 _MOST_PAIRS = 64
-_MOST_READERS = 64
+_MOST_READERS = 16
 _PLAIN = ir.AttributeType.INT, ir.AttributeType.INTS, ir.AttributeType.FLOAT, ir.AttributeType.STRING
 
 
@@ -22,7 +22,7 @@ def _same_elements(a: ir.Value, b: ir.Value) -> bool | None:
         return None
     if (left.dtype, left.shape) != (right.dtype, right.shape):
         return False
-    if left.dtype is not None and left.dtype.is_floating_point() and left.elements.size > 1:
+    if left.dtype is not None and left.dtype.is_floating_point():
         return None  # two weights stay apart, since each has its own gradient
     if left.elements.dtype == object or right.elements.dtype == object:
         return True if left.elements.tolist() == right.elements.tolist() else None
@@ -31,7 +31,7 @@ def _same_elements(a: ir.Value, b: ir.Value) -> bool | None:
 
 def _signature(node: ir.Node | None) -> object:
     """Equal for two nodes that give equal results for equal inputs; None if that cannot be told."""
-    if node is None or node.domain or node.op_type in RANDOM_OPS:
+    if node is None or node.domain or node.op_type in RANDOM_OPS or node.op_type == "Constant":
         return None
     if any(each.type not in _PLAIN or each.is_ref() for each in node.attributes.values()):
         return None

@@ -45,8 +45,13 @@ class Pattern(abc.ABC):
 
     @property
     def root_types(self) -> frozenset[str]:
-        """The op types that the pattern's last node can have; empty if it can have any."""
+        """The op types that the pattern's last node can have."""
         return frozenset()
+
+    @property
+    def is_open(self) -> bool:
+        """Whether it may also end in a node of another type, or in none."""
+        return not self.root_types
 
     @property
     def size(self) -> int:
@@ -275,8 +280,11 @@ class _Either(Pattern):
 
     @functools.cached_property
     def root_types(self) -> frozenset[str]:
-        types = [each.root_types for each in self.options]
-        return frozenset().union(*types) if all(types) else frozenset()
+        return frozenset().union(*(each.root_types for each in self.options))
+
+    @functools.cached_property
+    def is_open(self) -> bool:
+        return any(each.is_open for each in self.options)
 
     @property
     def size(self) -> int:
@@ -308,6 +316,9 @@ class _Power(_Either):
         super().__init__(tuple(options), 1 + base.size)
         self.base, self.exponent = base, exponent
 
+    def __pow__(self, exponent: float) -> Pattern:
+        return self.base**-self.exponent if exponent == -1 else super().__pow__(exponent)
+
 
 @dataclass(frozen=True, eq=False)
 class Refined(Pattern):
@@ -321,6 +332,10 @@ class Refined(Pattern):
     @functools.cached_property
     def root_types(self) -> frozenset[str]:
         return self.inner.root_types
+
+    @functools.cached_property
+    def is_open(self) -> bool:
+        return self.inner.is_open
 
     @property
     def size(self) -> int:
@@ -358,13 +373,14 @@ def through(step: views.Step, pattern: Pattern) -> Pattern:
 
 def _may_bind(pattern: Pattern, value: ir.Value) -> bool:
     """A quick look at the value's producer, which spares most searches."""
-    types, node = pattern.root_types, value.producer()
-    return not types or (node is not None and node.op_type in types)
+    node = value.producer()
+    return pattern.is_open or (node is not None and node.op_type in pattern.root_types)
 
 
 def past_copies(pattern: Pattern) -> Pattern:
     """The pattern behind nodes that change nothing. A `Var` binds the copy itself."""
-    if pattern.root_types:
+    is_condition = isinstance(pattern, Refined) and isinstance(pattern.inner, Var) and pattern.admits is None
+    if is_condition or not pattern.is_open:
         return through(views.copied, pattern)
     if isinstance(pattern, _Either):
         return _Either(tuple(map(past_copies, pattern.options)), pattern.size)

@@ -1,8 +1,8 @@
 """A rule looks at a match and answers with a replacement or a reason. It never edits the graph."""
 
 import bisect
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
@@ -26,6 +26,8 @@ class Declined:
     lookalike: bool = False
     # The fused operator that the target turned away, if that is the reason.
     refused: str = ""
+    # Other sites that stand or fall with this one. They get the same answer without being asked.
+    also_at: Sequence[ir.Node] = field(default=(), compare=False)
 
 
 @dataclass(frozen=True)
@@ -34,16 +36,20 @@ class Rule:
     summary: str
     pattern: Pattern
     rewrite: Callable[[Match, Builder], Replacement | Declined]
-    # A fixed place among the rules. Without one, a rule goes by the size of its pattern.
-    order: int | None = None
+    order: int = 100
     default: bool = True
+    # Whether a larger pattern may go first. If not, `order` is the rule's fixed place.
+    goes_by_size: bool = False
 
 
 def rule(
     name: str, pattern: Pattern, *, order: int | None = None, default: bool = True
 ) -> Callable[[Callable[[Match, Builder], Replacement | Declined]], Rule]:
     """Make a rule of a function, whose docstring is the summary that users see."""
-    return lambda rewrite: Rule(name, (rewrite.__doc__ or "").strip(), pattern, rewrite, order, default)
+    place = _PLACES.get(name, _LAST_PLACE) if order is None else order
+    return lambda rewrite: Rule(
+        name, (rewrite.__doc__ or "").strip(), pattern, rewrite, place, default, order is None
+    )
 
 
 RULES: dict[str, Rule] = {}
@@ -65,15 +71,15 @@ _LAST_PLACE = 100
 
 def in_order(rules: Collection[Rule]) -> list[Rule]:
     """Larger patterns first. No rule moves past one that has an `order`."""
-    fixed = sorted((each.order, each.name) for each in rules if each.order is not None)
+    fixed = sorted((each.order, each.name) for each in rules if not each.goes_by_size)
     placed = [(each.pattern.size, _PLACES[each.name]) for each in rules if each.name in _PLACES]
 
     def rank(rule: Rule) -> tuple[int, bool, int, int, str]:
         size = rule.pattern.size
         before_smaller = min((place for other, place in placed if other < size), default=_LAST_PLACE)
-        place = _PLACES.get(rule.name, before_smaller) if rule.order is None else rule.order
+        place = _PLACES.get(rule.name, before_smaller) if rule.goes_by_size else rule.order
         stage = bisect.bisect_left(fixed, (place, rule.name))
-        return stage, rule.order is not None, -size, place, rule.name
+        return stage, not rule.goes_by_size, -size, place, rule.name
 
     return sorted(rules, key=rank)
 

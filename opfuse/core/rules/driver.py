@@ -146,16 +146,16 @@ class Driver:
         while any(waiting):
             rule, queue = next(pair for pair in zip(rules, waiting, strict=True) if pair[1])
             progress.step(f"Running the pass {rule.name}")
-            roots, edits = editor.in_order(queue), []
-            queue.clear()
-            for root in roots:
+            edits = []
+            for root in editor.in_order(queue):
                 is_wanted = root.graph is graph and (include_dead or any(map(graphs.is_used, root.outputs)))
-                if is_wanted and (edit := self._try(rule, root, editor)):
+                if is_wanted and root in queue and (edit := self._try(rule, root, editor, queue)):
                     edits.append(edit)
+            queue.clear()
             enqueue(_near(edits))
         editor.finish()
 
-    def _try(self, rule: Rule, root: ir.Node, editor: Editor) -> Edit | None:
+    def _try(self, rule: Rule, root: ir.Node, editor: Editor, queue: set[ir.Node]) -> Edit | None:
         site, makers = graphs.label(root), self._makers.get(root, frozenset())
         self._declined.get(root, {}).pop(rule.name, None)
         for match in (each for value in root.outputs for each in rule.pattern.matches(value)):
@@ -179,6 +179,9 @@ class Driver:
             answers = self._declined.setdefault(root, {})
             if rule.name not in answers or (answers[rule.name][1].lookalike and not outcome.lookalike):
                 answers[rule.name] = rule, outcome
+            for other in (each for each in outcome.also_at if each in queue):
+                queue.remove(other)
+                self._declined.setdefault(other, {})[rule.name] = rule, outcome
         return None
 
     def _note(self, rule: Rule, site: str, edit: Edit) -> None:
