@@ -7,6 +7,7 @@ keys in/NAME. They decide whether a mutant changes a result; the verifier never 
 """
 
 import argparse
+import functools
 import multiprocessing
 import operator
 import random
@@ -145,13 +146,18 @@ def _judge(
     return "MISSED" if _passes(original, mutant) else "caught"
 
 
+@functools.cache
+def _child() -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
 def _in_child(function: Callable[..., str], *arguments: Any) -> str:
     """Some broken models abort ONNX Runtime."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
-        try:
-            return child.submit(function, *arguments).result()
-        except BrokenProcessPool:
-            return "does not run"
+    try:
+        return _child().submit(function, *arguments).result()
+    except BrokenProcessPool:
+        _child.cache_clear()
+        return "does not run"
 
 
 def score(
