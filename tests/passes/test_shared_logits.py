@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import opfuse
-from support import assert_close, fuse, model, normal, operators, run_stock, torch_gradients
+from support import BF16, TYPE_NAMES, assert_close, fuse, model, normal, operators, run_stock, torch_gradients
 
 HEAD, LOSS = "FusedLinearOnlineMaxSum", "FusedCrossEntropyLossWithMaxSum"
 WIDE = {"MatMul", "Gemm", "LogSoftmax", "ReduceLogSumExp", "SoftmaxCrossEntropyLoss", "OnlineMaxSum"}
@@ -160,3 +160,27 @@ def test_chunks_that_would_cost_more_stay(body, reason):
     result = fuse(head(body), FEED)
     assert HEAD not in operators(result.model)
     assert reason in result.report.decisions()
+
+
+@pytest.mark.parametrize("rest", [f"{TWO_LOSSES['two nodes']} {MEAN}", f"e, f = Split(x, sizes) {PARTS}"])
+def test_a_tied_weight_keeps_both_its_gradients(rest):
+    original = head(f"g = Gather(table, t) k = Add(h, g) x = MatMul(k, w) {rest}")
+    fused = opfuse.optimize(original).model
+    assert [each.name for each in fused.graph.initializer if len(each.dims) == 2] == ["table"]
+    want, got = (run_stock(opfuse.grad(each, "y", ["w", "table"]).model, FEED) for each in (original, fused))
+    for pair in zip(got, want, strict=True):
+        assert_close(*pair)
+
+
+@pytest.mark.parametrize("opset", [13, 21])
+@pytest.mark.parametrize("dtype", [np.float16, BF16])
+def test_two_losses_in_sixteen_bits(dtype, opset):
+    inputs = f"{TYPE_NAMES[dtype]}[N, 4] h, int64[N] t, int64[N] u"
+    body = f"p = MatMul(h, w) x = Cast<to = 1>(p) {TWO_LOSSES['two nodes']} {MEAN}"
+    original = model(f"({inputs}) => (float y) {{ {body} }}", opset, w=W.astype(dtype))
+    feed = {**FEED, "h": FEED["h"].astype(dtype)}
+    logits = feed["h"].astype(float) @ W.astype(dtype).astype(float)
+    expected = sum(np.mean(np.log(np.exp(logits).sum(1)) - logits[range(6), FEED[k]]) for k in "tu")
+    fused = opfuse.optimize(original).model
+    assert operators(fused)[HEAD] == 1
+    np.testing.assert_allclose(opfuse.InferenceSession(fused).run(None, feed)[0], expected, 1e-5)
