@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -195,7 +196,10 @@ def test_a_built_in_operator_is_one_folder_and_one_rule(tmp_path):
     (package / "custom_ops/square_up/__init__.py").write_text(FOLDER)
     (package / "passes/square_up.py").write_text(RULE)
     onnx.save(SQUARE, tmp_path / "m.onnx")
-    done = python("-c", USES, cwd=tmp_path, env={**os.environ, "PYTHONPATH": str(tmp_path)})
+    shutil.copytree(Path(opfuse.library_path()).parent, package / "lib", dirs_exist_ok=True)
+    # Without `site`, an editable install cannot lead the import back to the checkout.
+    paths = os.pathsep.join([str(tmp_path), *sys.path])
+    done = python("-S", "-c", USES, cwd=tmp_path, env={**os.environ, "PYTHONPATH": paths})
     assert done.returncode == 0, done.stderr
     assert "SquareUp" in done.stdout
     assert (tmp_path / "atc/msopst/SquareUp_case.json").exists()
