@@ -2,6 +2,7 @@
 
 import cProfile
 import functools
+import gc
 
 import numpy as np
 import pytest
@@ -46,7 +47,11 @@ def identities(count):
 def calls(original):
     """How often each function is called, and each generator resumed."""
     profile = cProfile.Profile()
-    profile.runcall(opfuse.optimize, original, verify=False)
+    gc.disable()  # or other tests' garbage would run its callbacks here
+    try:
+        profile.runcall(opfuse.optimize, original, verify=False)
+    finally:
+        gc.enable()
     return {entry.code: entry.callcount for entry in profile.getstats()}
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import multiprocessing
+import signal
 import warnings
 from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
@@ -194,9 +195,16 @@ def test_node_tests(cases):
     assert (trust.SIZES | trust.RANKS) - checked == set()
 
 
+def has_schema(proto):
+    """An operator that ONNX Runtime lacks was tried in older opsets, where it may not exist."""
+    [node] = proto.graph.node
+    version = next(each.version for each in proto.opset_import if each.domain == node.domain)
+    return onnx.defs.has(node.op_type, version, node.domain)
+
+
 def check_variants(name, proto, feed):
     random, wrong, runs = Random(name), [], 0
-    for variant in range(4 if len(proto.graph.node) == 1 else 1):
+    for variant in range(4 if len(proto.graph.node) == 1 and has_schema(proto) else 1):
         changed = with_other_attributes(proto, random) if variant else proto
         run, last = runner(changed), feed
         for attempt in range(6):
@@ -215,8 +223,8 @@ def test_node_tests_with_other_sizes_and_attributes(cases):
     chosen = [case for group in by_operator.values() for case in Random(0).sample(group, min(len(group), 2))]
     wrong, runs = [], 0
     for case in chosen:
-        # Some kernels divide by a size of 0, which ends the process and proves nothing.
-        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        # Some kernels divide by a size of 0, which ends the process and proves nothing. The alarm ends a hang.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork"), signal.alarm, (60,)) as pool:
             try:
                 found, count = pool.submit(check_variants, *case).result()
             except BrokenProcessPool:

@@ -63,7 +63,7 @@ class Attribute:
     def convert(self, value: Any) -> Any:
         """The value in the attribute's own type."""
         is_list = isinstance(self.default, tuple)
-        if not is_list and type(value) is type(self.default):
+        if type(value) is type(self.default) and type(value) in _ACCEPTED:
             return value
         items = value if is_list else [value]
         require(
