@@ -85,9 +85,12 @@ def aclnn_call(spec: NodeSpec) -> dict[str, Any]:
         arguments[each.name] = {"type": _ACLNN_TYPES[each.kind], "value": spec.fused.attributes[each.name]}
     add_tensors(operator.outputs, spec.outputs, node.outputs, "aclTensor*")
 
+    for name, c_type in operator.aclnn_types.items():
+        arguments[name]["type"] = c_type
+
     ordered = [{"name": _camel_case(name), **arguments[name]} for name in operator.aclnn_order or arguments]
     spelled = map(_spelled, ordered)
-    function = f"aclnn{operator.name}"
+    function = operator.aclnn_name or f"aclnn{operator.name}"
     return {
         "arguments": ordered,
         "calls": [

@@ -9,7 +9,9 @@ import onnx_ir as ir
 from opfuse.chip_families import Family
 from opfuse.core.graph.facts import Facts, dtype_name
 from opfuse.core.operators.operator import FusedNode, IllegalOperandsError, Operand, Operator
+from opfuse.core.rules import Declined
 from opfuse.errors import OpfuseError, did_you_mean
+from opfuse.hardware.forms import ChipForm
 
 
 @dataclass(frozen=True)
@@ -53,27 +55,36 @@ class Chip:
             return None
         return f"{self.name} ({self.family}) has no {operator.name} operator"
 
+    def refusal(
+        self, operator: Operator, inputs: Sequence[Facts | None], attributes: Mapping[str, Any]
+    ) -> Declined | None:
+        """Why the chip cannot run this call, if it cannot."""
+        if reason := self.lacks(operator):
+            return Declined(reason, self.advice)
+        for variable, dtype in operator.bind_types(inputs).items():
+            if dtype not in (allowed := self.dtypes(operator)[variable]):
+                hint = f"export the model in {' or '.join(map(dtype_name, allowed))}"
+                return Declined(f"{self.name} has no {operator.name} for {dtype_name(dtype)}", hint)
+        for slot, value in zip(operator.inputs, inputs, strict=True):
+            if slot.cpu_only and value is not None:
+                return Declined(f"{operator.name} takes no {slot.name} on {self.name}")
+        try:
+            operator.check_limits(self.family, inputs, attributes)
+            if operator.chip_nodes is None:
+                return None
+            call = ChipForm(operator, self.family, inputs, attributes).call
+        except IllegalOperandsError as error:
+            return Declined(f"on {self.name}, {error}", error.hint)
+        return self.refusal(call.operator, call.input_facts, call.attributes)
+
     def objection(self, fused: FusedNode) -> str | None:
-        """Why the chip cannot run this node, if it cannot."""
         return self.objection_to_call(fused.operator, fused.input_facts, fused.attributes)
 
     def objection_to_call(
         self, operator: Operator, inputs: Sequence[Facts | None], attributes: Mapping[str, Any]
     ) -> str | None:
-        if reason := self.lacks(operator):
-            return reason
-        for variable, dtype in operator.bind_types(inputs).items():
-            if dtype not in self.dtypes(operator)[variable]:
-                return f"{self.name} has no {operator.name} for {dtype_name(dtype)}"
-        for slot, value in zip(operator.inputs, inputs, strict=True):
-            if slot.cpu_only and value is not None:
-                return f"{operator.name} takes no {slot.name} on {self.name}"
-        try:
-            if operator.chip_limits:
-                operator.call("chip_limits", *inputs, **attributes)
-        except IllegalOperandsError as error:
-            return f"on {self.name}, {error}"
-        return None
+        refusal = self.refusal(operator, inputs, attributes)
+        return None if refusal is None else refusal.reason
 
 
 _TABLE = (

@@ -1,6 +1,6 @@
 """What `target=` means: which fused nodes are welcome."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
@@ -25,17 +25,19 @@ class Target:
             return self.chip.objection(fused)
         return policy.reason_to_expand(fused) if self.name == "cpu" else None
 
-    def _hint(self) -> str:
-        return self.chip.advice if self.chip else "use the target generic, or a chip's"
-
     def objection(self, fused: FusedNode) -> Declined | None:
         """The say on a node that a rule proposes."""
-        # `lower` expands what is left of a step on the way.
-        if self.chip and (goal := fused.operator.step_towards):
-            operator, reason = goal, self.chip.lacks(goal)
+        operator = fused.operator
+        if self.chip is None:
+            reason = self._reason_to_expand(fused)
+            refusal = Declined(reason, "use the target generic, or a chip's") if reason else None
+        elif operator.step_towards:  # `lower` expands what is left of a step on the way
+            operator = operator.step_towards
+            reason = self.chip.lacks(operator)
+            refusal = Declined(reason, self.chip.advice) if reason else None
         else:
-            operator, reason = fused.operator, self._reason_to_expand(fused)
-        return Declined(reason, self._hint(), refused=operator.name) if reason else None
+            refusal = self.chip.refusal(operator, fused.input_facts, fused.attributes)
+        return None if refusal is None else replace(refusal, refused=operator.name)
 
     def lower(self, model: ir.Model) -> list[Miss]:
         """Expand the nodes that the target does not want, as a model fused for another may have."""

@@ -62,12 +62,28 @@ def _check_functions(operator: Operator) -> None:
     require(operator.compute is not Operator.compute, "it needs a NumPy function, as `compute`")
     for part in "compute", "infer":
         require(callable(getattr(operator, part)), f"{part} is no function")
-    for part in "body", "bprop", "chip_limits", "tiling", "cpu_objection", "plain_nodes", "indices":
+    for part in (
+        "body",
+        "bprop",
+        "chip_limits",
+        "tiling",
+        "cpu_objection",
+        "plain_nodes",
+        "indices",
+        "chip_nodes",
+    ):
         function = getattr(operator, part)
         require(function is None or callable(function), f"{part} is no function")
     require(
         operator.cpu_objection is None or operator.body or operator.plain_nodes,
         "with a cpu_objection it needs a body or plain_nodes to take its place",
+    )
+    require(
+        set(operator.family_limits) <= set(Family) and all(map(callable, operator.family_limits.values())),
+        "family_limits must map members of Family to functions",
+    )
+    require(
+        operator.chip_nodes is None or operator.body, "with chip_nodes it needs a body for the whole model"
     )
     require(isinstance(operator.shift, ShiftRule), "shift must be a ShiftRule")
     require(isinstance(operator.step_towards, Operator | None), "step_towards must be an Operator")
@@ -75,8 +91,10 @@ def _check_functions(operator: Operator) -> None:
 
 def _check_calls(operator: Operator) -> None:
     attributes = {each.name for each in operator.attributes}
+    on_chips = attributes | {slot.name for slot in operator.operands if not slot.cpu_only}
     for field, known in (
-        ("aclnn_order", attributes | {slot.name for slot in operator.operands if not slot.cpu_only}),
+        ("aclnn_order", on_chips),
+        ("aclnn_types", on_chips),
         ("eager_order", attributes | {slot.name for slot in operator.inputs}),
     ):
         for name in getattr(operator, field):

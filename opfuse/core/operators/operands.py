@@ -22,10 +22,15 @@ _ACCEPTED: dict[type, tuple[type, ...]] = {
 class IllegalOperandsError(OpfuseError):
     """Operands or attributes that an operator does not accept."""
 
+    # What the user could change.
+    hint = ""
 
-def require(condition: object, reason: str) -> None:
+
+def require(condition: object, reason: str, hint: str = "") -> None:
     if not condition:
-        raise IllegalOperandsError(reason)
+        error = IllegalOperandsError(reason)
+        error.hint = hint
+        raise error
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,8 @@ class Operand:
     cpu_only: bool = False
     # An optional float32 input that is in Ascend's signature, but that nothing reads.
     placeholder: bool = False
+    # An optional input of Ascend's operator whose meaning opfuse does not implement. A node leaves it out.
+    chip_only: bool = False
 
 
 @dataclass(frozen=True)

@@ -114,6 +114,15 @@ class Operator:
     eager_order: tuple[str, ...] = ()
     # The calls that `check_op` tries.
     cases: tuple[Case, ...] = ()
+    # Like `chip_limits`, for those that hold on one family alone.
+    family_limits: Mapping[Family, Callable[..., None]] = field(default_factory=dict)
+    # The aclnn function, where it is not "aclnn" and the operator's name.
+    aclnn_name: str = ""
+    # The C types of the aclnn call's arguments by name, where they are not the usual ones.
+    aclnn_types: Mapping[str, str] = field(default_factory=dict)
+    # For one that chips have in another form: (Builder, Family, values) -> values, from one node of a chip's
+    # operator and standard nodes around it. It may look at sizes, and calls `require` where it cannot.
+    chip_nodes: Callable[..., Any] | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "has_kernel", self.built_in and self.has_kernel is not False)
@@ -127,8 +136,24 @@ class Operator:
 
     def call(self, part: str, /, *operands: Any, **attributes: Any) -> list[Any]:
         """The results of one of the record's functions. An exception in it names the operator."""
+        return self._guarded(part, getattr(self, part), *operands, **attributes)
+
+    def check_limits(
+        self, family: Family, inputs: Sequence[Facts | None], attributes: Mapping[str, Any]
+    ) -> None:
+        """Raises IllegalOperandsError if the call breaks a limit of these chips."""
+        for part, limits in (
+            ("chip_limits", self.chip_limits),
+            ("family_limits", self.family_limits.get(family)),
+        ):
+            if limits is not None:
+                self._guarded(part, limits, *inputs, **attributes)
+
+    def _guarded(
+        self, part: str, function: Callable[..., Any], /, *operands: Any, **attributes: Any
+    ) -> list[Any]:
         try:
-            return _one_per_output(getattr(self, part)(*operands, **attributes))
+            return _one_per_output(function(*operands, **attributes))
         except OpfuseError:
             raise
         except Exception as error:  # a user's function may raise anything
@@ -169,6 +194,7 @@ class Operator:
         bound: dict[str, ir.DataType] = {}
         for slot, facts in zip(self.inputs, self.padded(inputs), strict=True):
             require(facts is not None or slot.optional, f"the input {slot.name} is required")
+            require(facts is None or not slot.chip_only, f"opfuse does not implement the input {slot.name}")
             if facts is None or facts.dtype is None:
                 continue
             if isinstance(slot.dtype, str):
@@ -207,13 +233,13 @@ class Operator:
     def results(
         self, part: str, expected: Sequence[Facts], /, *operands: Any, **attributes: Any
     ) -> list[Any]:
-        """What `compute` or `body` gives, which must be as expected."""
+        """What `compute`, `body` or `chip_nodes` gives, which must be as expected."""
         given = self.call(part, *operands, **attributes)
         if len(given) != len(expected):
             raise OpfuseError(
                 f"{self.name}: its {part} gave {counted(len(given), 'result')}, not {len(expected)}"
             )
-        kind = ir.Value if part == "body" else np.ndarray
+        kind = np.ndarray if part == "compute" else ir.Value
         given = [np.asarray(each) if isinstance(each, np.generic) else each for each in given]
         for slot, got, want in zip(self.outputs, given, expected, strict=False):
             if not isinstance(got, kind):

@@ -35,7 +35,7 @@ def _ask(rule: Rule, match: Match, builder: Builder) -> Replacement | Declined:
     try:
         answer = rule.rewrite(match, builder)
     except IllegalOperandsError as error:
-        return Declined(str(error))
+        return Declined(str(error), error.hint)
     except OpfuseError:
         raise
     except Exception as error:
