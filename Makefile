@@ -53,7 +53,7 @@ bench-training: $(VENV)/.bench
 bench-sharding: $(VENV)/.mpi
 	tests/isolated.sh $(BIN)/python benchmarks/sharding.py
 
-bench-models: $(VENV)/.export
+bench-models: $(VENV)/.bench $(VENV)/.export
 	$(BIN)/python benchmarks/real_models.py
 
 bench-optimizers: $(VENV)/.bench $(VENV)/.export

@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 import torch
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import cross_entropy, scaled_dot_product_attention
 
 from opfuse.core.graph.facts import BFLOAT16, FLOAT16, FLOAT32, Array, dtype_name
 from opfuse.models import sites
@@ -81,6 +81,14 @@ def head(rows: int, hidden: int, vocabulary: int, dtype: ir.DataType) -> Case:
     return Case(model, inputs, (lambda x, t, w: _mean_loss(x @ w, t)) if dtype == FLOAT32 else None, limit)
 
 
+def attention(batch: int, heads: int, length: int, size: int) -> Case:
+    inputs = {name: normal((batch, heads, length, size), FLOAT32) for name in ("query", "key", "value")}
+    limit = partial(limits.multiply_add, 4 * batch * heads * length * length * size)
+    return Case(
+        sites.attention(size), inputs, lambda q, k, v, _: scaled_dot_product_attention(q, k, v), limit
+    )
+
+
 def _suffix(dtype: ir.DataType) -> str:
     return "" if dtype == FLOAT32 else f" {dtype_name(dtype)}"
 
@@ -118,3 +126,5 @@ def all_cases() -> Iterator[tuple[str, Callable[[], Case]]]:
         ((256, 4096, 32000), FLOAT32),
     ):
         yield f"Head {' x '.join(map(str, sizes))}{_suffix(dtype)}", partial(head, *sizes, dtype)
+    for shape in ((1, 8, 4096, 64), (8, 12, 256, 32)):
+        yield f"Attention {list(shape)}", partial(attention, *shape)

@@ -18,7 +18,7 @@ import onnxruntime as ort
 import opfuse
 from opfuse.runtime import bfloat16, library
 from opfuse.runtime.memory import peak_bytes
-from opfuse.runtime.runner import interleaved_seconds, quiet_options
+from opfuse.runtime.runner import quiet_options
 from opfuse.verification.comparison import Tolerance, compare
 
 # A small parent, because a child's peak counts from its parent's size.
@@ -55,12 +55,6 @@ def session_jobs(
 
 def milliseconds(seconds: float) -> str:
     return f"{seconds * 1e3:.3g}" if seconds < 1 else f"{seconds * 1e3:.0f}"
-
-
-def race(original: Path, fused: Path, inputs: Mapping[str, Any], threads: int, seconds: float) -> list[str]:
-    """Cells for stock ONNX Runtime's time, opfuse's, and their ratio."""
-    times = interleaved_seconds(session_jobs(original, fused, inputs, threads), seconds)
-    return [*map(milliseconds, times.values()), f"{times['ONNX Runtime'] / times['opfuse']:.2f}x"]
 
 
 def memory(original: Path, fused: Path, inputs: Mapping[str, Any], threads: int) -> str:

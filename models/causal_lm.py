@@ -12,7 +12,7 @@ from opfuse.errors import OpfuseError
 EXPORTERS = ("dynamo", "torchscript")
 
 
-def load(name: str) -> Any:
+def load(name: str, attention: str = "eager") -> Any:
     """A torch module from (input_ids, labels) to the mean loss. `name` is a hub name or a folder."""
     try:
         import torch
@@ -24,7 +24,7 @@ def load(name: str) -> Any:
         def __init__(self) -> None:
             super().__init__()
             self.lm = transformers.AutoModelForCausalLM.from_pretrained(
-                name, dtype=torch.float32, attn_implementation="eager"
+                name, dtype=torch.float32, attn_implementation=attention
             )
 
         def forward(self, input_ids: Any, labels: Any) -> Any:
@@ -60,9 +60,12 @@ def main() -> None:
     parser.add_argument("-o", "--output", type=Path, required=True)
     parser.add_argument("--exporter", choices=EXPORTERS, default="dynamo")
     parser.add_argument("--opset", type=int)
+    parser.add_argument("--attention", choices=("eager", "sdpa"), default="eager")
     arguments = parser.parse_args()
     try:
-        export(load(arguments.model), arguments.output, arguments.exporter, arguments.opset)
+        export(
+            load(arguments.model, arguments.attention), arguments.output, arguments.exporter, arguments.opset
+        )
     except OpfuseError as error:
         parser.error(str(error))
 

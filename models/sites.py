@@ -78,3 +78,18 @@ def decomposed_loss(vocabulary: int, dtype: ir.DataType = FLOAT32, softmax: bool
         }}""",
         last=np.array([-1], np.int64),
     )
+
+
+def attention(head_size: int) -> onnx.ModelProto:
+    """Unmasked attention on [batch, heads, sequence, head size]."""
+    tensor = _tensor(FLOAT32, ["B", "N", "S", head_size])
+    return from_text(
+        f"""({tensor} query, {tensor} key, {tensor} value) => ({tensor} y) {{
+            columns = Transpose<perm = [0, 1, 3, 2]>(key)
+            products = MatMul(query, columns)
+            scores = Mul(products, scale)
+            weights = Softmax<axis = -1>(scores)
+            y = MatMul(weights, value)
+        }}""",
+        scale=np.array(head_size**-0.5, np.float32),
+    )
