@@ -1,4 +1,4 @@
-"""More than 2^31 logits. Run with `pytest -m huge`; it needs 5 GB of memory."""
+"""More than 2^31 elements. Run with `pytest -m huge`; it needs 5 GB of memory."""
 
 import numpy as np
 import pytest
@@ -31,3 +31,13 @@ def test_a_head():
         results, statistics(hidden[-3:].astype(float) @ weight.T, target[-3:]), strict=False
     ):
         np.testing.assert_allclose(got[-3:], want, rtol=1e-5)
+
+
+@pytest.mark.parametrize("queries", [1, 5])
+def test_attention_on_keys_beyond_the_limit(queries):
+    """Keys and values are one array, whose last row is the only one that the queries like."""
+    cache = np.zeros((1, 1, (1 << 22) + 1, 512), np.float16)
+    cache[..., -1, :] = 1 + normal(512) / 8
+    query = np.ones((1, 1, queries, 512), np.float16)
+    [y] = run_node("native", "Attention", [query, cache, cache], [np.float16])
+    np.testing.assert_array_equal(y[0, 0, -1], cache[0, 0, -1])

@@ -117,7 +117,6 @@ ATTENTION = register(
         compute=compute,
         min_opset=11,
         built_in=True,
-        has_kernel=False,
         in_cann=False,
         cases=(
             Case([(2, 2, 3, 4), (2, 2, 5, 4), (2, 2, 5, 3), (2, 1, 1, 5)], {"scale": 0.5}),

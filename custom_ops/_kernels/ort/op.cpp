@@ -134,9 +134,12 @@ float Attributes::real(const char* name, float fallback) const {
   return succeeded(api(ort::KernelInfoGetAttribute_float, info_, name, &value)) ? value : fallback;
 }
 
-std::string Attributes::text(const char* name) const {
+std::string Attributes::text(const char* name, const char* fallback) const {
   size_t size = 0;
-  check(api(ort::KernelInfoGetAttribute_string, info_, name, nullptr, &size));
+  if (!succeeded(api(ort::KernelInfoGetAttribute_string, info_, name, nullptr, &size))) {
+    require(fallback != nullptr, "the attribute ", name, " is required");
+    return fallback;
+  }
   std::string value(size, '\0');
   check(api(ort::KernelInfoGetAttribute_string, info_, name, value.data(), &size));
   return value.c_str();

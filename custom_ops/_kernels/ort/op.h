@@ -48,7 +48,8 @@ class Attributes {
   explicit Attributes(const ort::KernelInfo* info) : info_(info) {}
   int64_t integer(const char* name, int64_t fallback) const;
   float real(const char* name, float fallback) const;
-  std::string text(const char* name) const;
+  // Without a fallback, the attribute is required.
+  std::string text(const char* name, const char* fallback = nullptr) const;
 
  private:
   const ort::KernelInfo* info_;
