@@ -14,16 +14,15 @@ from published import CASES, Case
 import opfuse
 from opfuse.runtime.runner import interleaved_seconds
 
-# Without this module, importing OpenVINO reports to nobody.
-sys.modules["openvino_telemetry"] = None
-import openvino
-
 COLUMNS = ("Model", "Fused", "ONNX Runtime, ms", "opfuse", "OpenVINO", "Loss - PyTorch's")
 COSTS = ("Peak memory, MiB", "Start-up")
 
 
 def openvino_job(case: Case, threads: int) -> dict[str, Callable[[], object]]:
     """Nothing, where OpenVINO cannot run the model."""
+    sys.modules["openvino_telemetry"] = None  # or the import would send usage data
+    import openvino
+
     # Pinning would also bind the thread that ONNX Runtime is called from.
     settings = {
         "INFERENCE_PRECISION_HINT": "f32",

@@ -35,6 +35,8 @@ __all__ = ["check_op"]
 _OPSET = 20
 _SHAPE = (3, 5)
 _ELEMENTS_TRIED = 48
+# A slope that is known this well needs no other step.
+_GOOD_ENOUGH = 1e-3
 # A NumPy function may round to 16 bits at every step.
 _RTOL: dict[ir.DataType | None, float] = {ir.DataType.FLOAT16: 1e-2, ir.DataType.BFLOAT16: 5e-2}
 _Inputs = Sequence[Array | None]
@@ -103,11 +105,13 @@ def _slope(objective: Callable[[float], Array], unit: float) -> tuple[float, flo
             rounding / step,
         )
 
-    for step in unit * 2.0 ** np.array([-2, -5, -8, -11]):
+    for step in unit * 2.0 ** np.array([-5, -8, -11, -2]):
         (coarse, coarse_bend, _), (slope, bend, rounding) = differences(step), differences(step / 2)
         # A kink bends as much at any step, and its slope is anything between those on its two sides.
         kink = bend if bend > 0.75 * coarse_bend else 0
         estimates.append((slope, 2 * abs(slope - coarse) + rounding + kink))
+        if estimates[-1][1] < _GOOD_ENOUGH * abs(slope):
+            break
     return min(
         (each for each in estimates if np.isfinite(sum(each))), key=lambda each: each[1], default=(0, np.inf)
     )
