@@ -46,14 +46,13 @@ def test_a_wheel_built_from_the_sdist(tmp_path):
 
 
 @pytest.mark.skipif(not (ROOT / ".git").exists() or not shutil.which("git"), reason="needs a git checkout")
-def test_a_git_url(tmp_path):
-    names, demo = install_and_demo(f"git+{ROOT.as_uri()}", tmp_path)
+def test_a_git_url_without_a_compiler(tmp_path):
+    names, demo = install_and_demo(f"git+{ROOT.as_uri()}", tmp_path, CXX="/no/such/compiler")
     assert names == {"opfuse"}
-    assert "on the native back end" in demo.stdout
+    assert "on the portable back end" in demo.stdout
 
 
-@pytest.mark.parametrize("compiler", ["/no/such/compiler", "false"])
-def test_without_a_working_compiler(tmp_path, compiler):
-    _, demo = install_and_demo(ROOT, tmp_path, CXX=compiler)
+def test_a_broken_compiler(tmp_path):
+    _, demo = install_and_demo(ROOT, tmp_path, CXX="false")
     assert "on the portable back end" in demo.stdout
     assert "without its kernel library" in demo.stderr

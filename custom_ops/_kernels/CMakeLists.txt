@@ -13,6 +13,7 @@ add_library(ort_glue OBJECT ort/op.cpp)
 # Every folder's kernel.cpp registers its own operator.
 file(GLOB kernels CONFIGURE_DEPENDS "${custom_ops}/*/kernel.cpp")
 add_library(kernels OBJECT library.cpp dispatch.cpp ${kernels})
+target_precompile_headers(kernels PRIVATE ort/op.h)
 
 # Objects are linked in the order in which they are added, which is narrowest first: should two of them ever
 # share an inline function, the linker keeps the first copy.
@@ -25,6 +26,8 @@ function(add_loops instruction_set)
   add_library(loops_${instruction_set} OBJECT ${loops})
   target_compile_definitions(loops_${instruction_set} PRIVATE OPFUSE_INSTRUCTION_SET=${instruction_set})
   target_compile_options(loops_${instruction_set} PRIVATE ${ARGN})
+  # Reading the processor's intrinsics takes longer than compiling most loops.
+  target_precompile_headers(loops_${instruction_set} PRIVATE simd/vector.h)
   target_sources(opfuse_kernels PRIVATE $<TARGET_OBJECTS:loops_${instruction_set}>)
 endfunction()
 
