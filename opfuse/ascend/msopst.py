@@ -67,8 +67,9 @@ from opfuse import plugins
 from opfuse.core.operators.operator import OPERATORS
 
 plugins.load_installed()
-for name in {list(plugin_files(operator))} * ({operator.name!r} not in OPERATORS):
-    plugins.load_plugin(Path(__file__).with_name(name))
+if {operator.name!r} not in OPERATORS or OPERATORS[{operator.name!r}].built_in:
+    for name in {list(plugin_files(operator))}:
+        plugins.load_plugin(Path(__file__).with_name(name))
 compute = OPERATORS[{operator.name!r}].compute
 """
     defaults = {each.name: each.default for each in operator.attributes}

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import opfuse.custom_ops
-import opfuse.passes  # noqa: F401  (opfuse's own names are taken first)
+import opfuse.passes  # noqa: F401  (opfuse's own are registered first)
 from opfuse.core.operators import operator
 from opfuse.core.operators.operator import OPERATORS, Operator
 from opfuse.core.rules import RULES, Rule, register_rule
@@ -50,18 +50,23 @@ def _register_all(loaded: object) -> None:
 @contextlib.contextmanager
 def _all_or_nothing(plugin: str) -> Iterator[None]:
     registries: list[dict[str, Any]] = [OPERATORS, RULES]
-    before = [set(each) for each in registries]
+    before = [dict(each) for each in registries]
     try:
         yield
     except (Exception, SystemExit) as error:
-        for registry, names in zip(registries, before, strict=True):
-            for name in registry.keys() - names:
-                del registry[name]
+        for registry, contents in zip(registries, before, strict=True):
+            registry.clear()
+            registry.update(contents)
         lines = [
             frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == plugin
         ]
         what = error if isinstance(error, OpfuseError) else f"{type(error).__name__}: {error}"
         raise OpfuseError(f"the plugin {plugin}{f', line {lines[-1]}' if lines else ''}: {what}") from error
+
+
+def _count_of_plugins_items() -> int:
+    items: list[Operator | Rule] = [*OPERATORS.values(), *RULES.values()]
+    return sum(not each.built_in for each in items)
 
 
 def load_plugin(path: str | os.PathLike[str]) -> types.ModuleType:
@@ -76,10 +81,10 @@ def load_plugin(path: str | os.PathLike[str]) -> types.ModuleType:
             module = types.ModuleType(f"opfuse_plugin_{next(_serials)}")
             module.__file__, sys.modules[module.__name__] = str(file), module
             with _all_or_nothing(str(file)):
-                count = len(OPERATORS) + len(RULES)
+                count = _count_of_plugins_items()
                 exec(compile(source, file, "exec"), vars(module))
                 _register_all(module)
-                if count == len(OPERATORS) + len(RULES):
+                if count == _count_of_plugins_items():
                     raise OpfuseError("it defines no Operator and no rule")
             _files[file] = module
         return _files[file]

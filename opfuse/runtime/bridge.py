@@ -32,6 +32,8 @@ class _OperandView(ctypes.Structure):
 _Callback = ctypes.CFUNCTYPE(None, c_void_p, c_char_p, POINTER(_TensorView), c_size_t)
 _lock = threading.Lock()
 _defined: dict[str, list[object]] = {}
+# By identity, since a plugin may take an operator's name while a session is open.
+_records: dict[int, Operator] = {}
 
 
 def library_path() -> str:
@@ -68,8 +70,8 @@ def _input(tensor: _TensorView) -> Array | None:
 
 
 def _run(call: int, node: bytes, inputs: list[Array | None]) -> None:
-    name, attributes = json.loads(node)
-    for index, result in enumerate(OPERATORS[name](*inputs, **attributes)):
+    key, attributes = json.loads(node)
+    for index, result in enumerate(_records[key](*inputs, **attributes)):
         shape, address = (c_int64 * result.ndim)(*result.shape), c_void_p()
         status = _bridge().opfuse_bridge_output(call, index, shape, result.ndim, ctypes.byref(address))
         if status < 0:
@@ -122,4 +124,5 @@ def route_to_python(model: ir.Model, nodes: Iterable[FusedNode], options: Any) -
     for fused in nodes:
         fused.node.domain, fused.node.op_type, fused.node.overload = domain, names[fused.operator.name], ""
         fused.node.attributes.clear()
-        fused.node.attributes.add(ir.AttrString("node", json.dumps([fused.operator.name, fused.attributes])))
+        _records[id(fused.operator)] = fused.operator
+        fused.node.attributes.add(ir.AttrString("node", json.dumps([id(fused.operator), fused.attributes])))

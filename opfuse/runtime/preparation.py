@@ -112,8 +112,10 @@ class Preparation:
         if not any(node.domain == DOMAIN for node in protos.nodes(self._proto)):
             return False
         plugins.load_installed()
-        # A node whose plugin is not loaded runs as in a stock session.
-        changed = readiness.run_as_functions(self._proto, lambda node: node.op_type not in OPERATORS)
+        # A node runs as in a stock session unless the record of its name has the same author as its function.
+        of_plugins = readiness.plugins_operators(self._proto)
+        known = {name for name, operator in OPERATORS.items() if operator.built_in != (name in of_plugins)}
+        changed = readiness.run_as_functions(self._proto, lambda node: node.op_type not in known)
         input_count = len(self._proto.graph.input)
         self._list_supplied_weights_as_inputs()
         model = self._deserialized()

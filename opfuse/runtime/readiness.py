@@ -15,6 +15,7 @@ from google.protobuf.message import DecodeError
 from opfuse.core import wire
 from opfuse.core.io import protos
 from opfuse.core.io.schema import FunctionProto, ModelProto, NodeProto
+from opfuse.core.operators import ownership
 from opfuse.runtime import handover, library
 from opfuse.runtime.handover import Loadable
 
@@ -80,6 +81,12 @@ def run_as_functions(model: ModelProto, is_chosen: Callable[[NodeProto], bool]) 
     return True
 
 
+def plugins_operators(model: ModelProto) -> set[str]:
+    """The names whose functions are a plugin's. The library may have a kernel of the same name."""
+    functions = (each for each in model.functions if each.domain == _DOMAIN)
+    return {each.name for each in functions if not ownership.is_built_in(each.name, each.attribute)}
+
+
 def unfit_for_stock(model: ModelProto, options: Any) -> set[str]:
     """The operators that ONNX Runtime would not run as their functions, unless their nodes are moved."""
     # The library marks the options that it is registered with. Its kernels would win over the functions.
@@ -120,7 +127,7 @@ def fit(source: object, header: ModelProto, options: Any, uses_kernels: bool) ->
     plain = set(json.loads(metadata.get(PLAIN, "[]")))
     if uses_kernels:
         options.register_custom_ops_library(library.library_path())
-    unfit = set() if uses_kernels else unfit_for_stock(header, options)
+    unfit = plugins_operators(header) if uses_kernels else unfit_for_stock(header, options)
     if not plain and not unfit:
         return Loadable(source)
     with _contents(source) as data:

@@ -20,6 +20,7 @@ from opfuse.core.operators.operands import IllegalOperandsError as IllegalOperan
 from opfuse.core.operators.operands import Indices as Indices
 from opfuse.core.operators.operands import Operand as Operand
 from opfuse.core.operators.operands import require as require
+from opfuse.core.operators.ownership import RESERVED
 from opfuse.core.operators.shifts import ShiftRule
 from opfuse.errors import OpfuseError, counted
 
@@ -278,9 +279,19 @@ def _is_shape(shape: object) -> bool:
 OPERATORS: dict[str, Operator] = {}
 
 
+def _gives_way(operator: Operator) -> bool:
+    return operator.built_in and operator.name not in RESERVED
+
+
 def register(operator: Operator) -> Operator:
-    if OPERATORS.setdefault(operator.name, operator) is not operator:
+    """A plugin's operator displaces a built-in one, unless the name is reserved."""
+    holder = OPERATORS.get(operator.name, operator)
+    if holder is not operator and (operator.built_in or not _gives_way(holder)):
         raise OpfuseError(f"an operator named {operator.name} is already registered")
+    OPERATORS[operator.name] = operator
+    # Where two names are spelled alike, as RMSNorm and RmsNorm are in snake case, the earlier one counts.
+    for each in [each for each in OPERATORS.values() if _gives_way(each)]:
+        OPERATORS[each.name] = OPERATORS.pop(each.name)
     return operator
 
 

@@ -8,7 +8,8 @@ import onnx_ir as ir
 
 from opfuse.core.building.builder import Builder
 from opfuse.core.graph import dims, graphs
-from opfuse.core.graph.facts import Facts, set_facts
+from opfuse.core.graph.facts import Facts, dtype_of, set_facts
+from opfuse.core.operators import ownership
 from opfuse.core.operators.operator import DOMAIN, DOMAIN_VERSION, OPERATORS, FusedNode
 from opfuse.core.patterns import Match, Pattern, op
 from opfuse.core.rules import Declined, Replacement, Rule
@@ -19,8 +20,29 @@ _IR_WITH_FUNCTIONS = 8
 _IR_WITH_OVERLOADS = 10
 _GUARD_MESSAGE = "this model needs ONNX Runtime 1.27 or newer, or opfuse.InferenceSession"
 
+# A key in the `meta` of a body's nodes: the dtype in which a chip would have multiplied the fused node's matrices.
+DTYPE_ON_CHIPS = "opfuse.dtype_on_chips"
+
 # Standard nodes for a fused one, or None to keep it.
 Lowering = Callable[[Builder, FusedNode], Sequence[ir.Value] | None]
+
+
+def require_same_authors(model: ir.Model) -> None:
+    """Refuse a model whose function is a plugin's where the record of that name is opfuse's, or the reverse."""
+    for function in model.functions.values():
+        name = function.name
+        if function.domain != DOMAIN or name not in OPERATORS:
+            continue
+        is_built_in = ownership.is_built_in(name, function.attributes)
+        if is_built_in and not OPERATORS[name].built_in:
+            raise OpfuseError(
+                f"the model's {name} is opfuse's own, but a plugin has taken that name; "
+                "leave the plugin out, or run `opfuse expand` without it first"
+            )
+        if not is_built_in and OPERATORS[name].built_in:
+            raise OpfuseError(
+                f"the model's {name} is a plugin's, and not opfuse's; load its file with --plugin"
+            )
 
 
 def _require_buildable(fused: FusedNode, opset: int) -> None:
@@ -42,7 +64,11 @@ def _require_buildable(fused: FusedNode, opset: int) -> None:
 
 def body(b: Builder, fused: FusedNode) -> Sequence[ir.Value]:
     _require_buildable(fused, b.opset)
-    return _build(b, fused, fused.inputs)
+    results = _build(b, fused, fused.inputs)
+    if fused.operator.chip_nodes:
+        for node in b.nodes:
+            node.meta[DTYPE_ON_CHIPS] = dtype_of(results[0])
+    return results
 
 
 def _build(b: Builder, fused: FusedNode, inputs: Sequence[ir.Value | None]) -> list[ir.Value]:
@@ -60,6 +86,7 @@ def expand(model: ir.Model, lowering: Lowering = body) -> int:
         pairs = list(zip(match.root.outputs, results, strict=False))
         return {old: new for old, new in pairs if graphs.is_used(old)} or dict(pairs[:1])
 
+    require_same_authors(model)
     patterns: list[Pattern] = [op.fused(name) for name in OPERATORS]
     driver = Driver(model)
     driver.run([Rule("expand", "", functools.reduce(Pattern.__or__, patterns), rewrite)], include_dead=True)
@@ -94,9 +121,10 @@ def _function(fused: FusedNode, opset: int) -> ir.Function:
         formals, results, nodes=constants + b.nodes, opset_imports={"": opset}, doc_string=operator.summary
     )
     # The body is specialised for the attributes' values, but a caller may only pass declared ones.
-    declared = [
-        ir.Attr(attribute.name, ir.AttributeType.UNDEFINED, None) for attribute in operator.attributes
-    ]
+    names = [attribute.name for attribute in operator.attributes]
+    if operator.built_in and operator.name not in ownership.RESERVED:
+        names.append(ownership.MARK)
+    declared = [ir.Attr(name, ir.AttributeType.UNDEFINED, None) for name in names]
     return ir.Function(DOMAIN, operator.name, graph=graph, attributes=declared)
 
 
@@ -129,6 +157,7 @@ def attach_functions(model: ir.Model) -> None:
 
     A body cannot branch on a dtype, a rank or an absent input, so each distinct one is an overload.
     """
+    require_same_authors(model)
     stored = {key: model.functions.pop(key) for key in list(model.functions) if key[0] == DOMAIN}
     has_fused_nodes = False
     built: dict[Hashable, ir.Function] = {}

@@ -41,6 +41,10 @@ class Rule:
     # Whether a larger pattern may go first. If not, `order` is the rule's fixed place.
     goes_by_size: bool = False
 
+    @property
+    def built_in(self) -> bool:
+        return str(getattr(self.rewrite, "__module__", "")).startswith("opfuse.passes.")
+
 
 def rule(
     name: str, pattern: Pattern, *, order: int | None = None, default: bool = True
@@ -85,8 +89,11 @@ def in_order(rules: Collection[Rule]) -> list[Rule]:
 
 
 def register_rule(new: Rule) -> Rule:
-    if RULES.setdefault(new.name, new) is not new:
+    """A plugin's rule displaces a built-in one, unless that has one of the places, whose names are reserved."""
+    holder = RULES.get(new.name, new)
+    if holder is not new and (new.built_in or not holder.built_in or new.name in _PLACES):
         raise OpfuseError(f"a pass named {new.name} is already registered")
+    RULES[new.name] = new
     for each in in_order(RULES.values()):
         RULES[each.name] = RULES.pop(each.name)
     return new

@@ -1,6 +1,7 @@
 """Runs rules over a model and keeps the record of what each decided."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 import onnx_ir as ir
 
@@ -11,7 +12,14 @@ from opfuse.core.building.weights import Catalogue
 from opfuse.core.graph import graphs
 from opfuse.core.graph.facts import facts_of
 from opfuse.core.graph.names import Names
-from opfuse.core.operators.operator import DOMAIN, FusedNode, IllegalOperandsError
+from opfuse.core.operators.operator import (
+    DOMAIN,
+    OPERATORS,
+    FusedNode,
+    IllegalOperandsError,
+    Operator,
+    require,
+)
 from opfuse.core.patterns import Match
 from opfuse.core.rules import Declined, Replacement, Rule
 from opfuse.core.rules.editing import Edit, Editor
@@ -27,6 +35,21 @@ Listener = Callable[[str, str, Edit], object]
 _IR_WITH_FREE_INITIALIZERS = 4
 # How far from an edit the rules are tried again. A bound keeps the time linear in the graph.
 _STEPS_BACK, _STEPS_ON = 6, 24
+
+
+class _RuleBuilder(Builder):
+    def fused(self, operator: Operator, *inputs: ir.Value | None, **attributes: Any) -> Sequence[ir.Value]:
+        """A node has only its name to say what it means, so it cannot be of an operator that lost its name."""
+        require(
+            self._in_body or not operator.built_in or OPERATORS.get(operator.name, operator).built_in,
+            f"a plugin has taken the name {operator.name} for an operator of its own",
+            "rename the plugin's operator, or leave the plugin out",
+        )
+        return super().fused(operator, *inputs, **attributes)
+
+
+def _is_plugins(node: ir.Node) -> bool:
+    return node.domain == DOMAIN and node.op_type in OPERATORS and not OPERATORS[node.op_type].built_in
 
 
 def _ask(rule: Rule, match: Match, builder: Builder) -> Replacement | Declined:
@@ -159,7 +182,9 @@ class Driver:
         site, makers = graphs.label(root), self._makers.get(root, frozenset())
         self._declined.get(root, {}).pop(rule.name, None)
         for match in (each for value in root.outputs for each in rule.pattern.matches(value)):
-            builder = Builder(self._model.opset_imports.get("", 1), self._catalogue)
+            if rule.built_in and any(map(_is_plugins, match.nodes)):
+                continue  # its pattern means opfuse's operator of that name
+            builder = _RuleBuilder(self._model.opset_imports.get("", 1), self._catalogue)
             answer = _ask(rule, match, builder)
             if not isinstance(answer, Declined) and rule.name in makers and not _shrinks(answer, builder):
                 builder.discard()  # it could go on for ever

@@ -12,6 +12,7 @@ from opfuse.core.graph.names import Names
 from opfuse.core.inference.declarations import declare
 from opfuse.core.io import stash
 from opfuse.core.operators.operator import DOMAIN
+from opfuse.core.rules.bodies import require_same_authors
 from opfuse.core.rules.calls import OpenCall, address, body_for, with_inner_nodes
 
 # A runtime prefers its own kernel to a function of the same name, and the two need not agree.
@@ -63,6 +64,7 @@ class Inlining:
     """Opens every call that can be opened. The model's facts must be inferred afterwards."""
 
     def __init__(self, model: ir.Model) -> None:
+        require_same_authors(model)
         self._model = model
         self._imports = set(model.opset_imports)
         # Each call comes before the calls in its body.
