@@ -133,11 +133,11 @@ def export_atc(
     chip = require_chip(soc)
     models = _models_by_rank(source)
     reports = {rank: optimizer.rewrite(model, chip.name) for rank, model in models.items()}
-    by_rank = {rank: node_specs(model, dims or {}) for rank, model in models.items()}
+    by_rank = {rank: node_specs(model, dims or {}, chip) for rank, model in models.items()}
     specs = [spec for each in by_rank.values() for spec in each]
     model, report = next(iter(models.values())), next(iter(reports.values()))
     by_signature: dict[Hashable, singleop.Entry] = singleop.entries(
-        [s for s in specs if not manifest.too_large(s)]
+        [s for s in specs if not manifest.obstacle(s, chip)]
     )
     distinct: dict[str, NodeSpec] = {}
     nodes = []

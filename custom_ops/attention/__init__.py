@@ -12,6 +12,7 @@ from opfuse.core.graph import dims
 from opfuse.core.graph.dims import Shape
 from opfuse.core.graph.facts import BOOL, Array, Facts
 from opfuse.core.operators.operator import Attribute, Case, Operand, Operator, register, require
+from opfuse.custom_ops.attention import ascend
 from opfuse.custom_ops.attention.body import body
 from opfuse.custom_ops.attention.settings import CAUSAL, LAYOUTS, STANDARD, Settings, permutation, permuted
 
@@ -111,7 +112,8 @@ ATTENTION = register(
         ),
         outputs=(Operand("y"),),
         attributes=tuple(Attribute(name, default) for name, default in Settings()._asdict().items()),
-        chips={},
+        chips=ascend.CHIPS,
+        chip_nodes=ascend.chip_nodes,
         infer=infer,
         body=body,
         compute=compute,

@@ -10,13 +10,15 @@ from onnx import helper, numpy_helper
 
 from opfuse.core.building.builder import WIDENED, Builder
 from opfuse.core.graph import graphs
-from opfuse.core.graph.facts import FLOAT32, dtype_of
+from opfuse.core.graph.facts import BFLOAT16, FLOAT16, FLOAT32, dtype_of
 from opfuse.core.graph.names import Names
 from opfuse.core.inference import interface
 from opfuse.core.io import protos
 from opfuse.core.io.saving import MAX_INLINE_BYTES
-from opfuse.core.patterns import Match, Op
+from opfuse.core.patterns import Match, Op, Var, op
+from opfuse.core.patterns.views import scalar
 from opfuse.core.rules import Declined, Replacement, Rule
+from opfuse.core.rules.bodies import DTYPE_ON_CHIPS
 from opfuse.core.rules.driver import Driver
 from opfuse.errors import OpfuseError
 
@@ -57,9 +59,27 @@ def _narrow_product(match: Match, b: Builder) -> Replacement | Declined:
     return {node.outputs[0]: b.cast(product.outputs[0], FLOAT32)}
 
 
+def _narrow_inner_product(match: Match, b: Builder) -> Replacement | Declined:
+    """Likewise deep in a body. A factor below 1 goes first, or the 16-bit product might overflow without it."""
+    dtype = match.root.meta.get(DTYPE_ON_CHIPS)
+    if dtype not in (FLOAT16, BFLOAT16) or dtype_of(match.result) != FLOAT32:
+        return Declined("the model itself asks for this dtype")
+    left = match["left"]
+    if "factor" in match:
+        factor = scalar(match["factor"])
+        if factor is None or abs(factor) >= 1:
+            return Declined("the product is no larger than the result")
+        left = b.Mul(left, match["factor"])
+    product = b.MatMul(b.cast(left, dtype), b.cast(match["right"], dtype))
+    return {match.result: b.cast(product, FLOAT32)}
+
+
+_PRODUCT = op.MatMul(Var("left"), Var("right"))
 _RULES = (
     Rule("floor-mod", "", Op("Mod"), _floor_mod),
     Rule("narrow-head", "", Op("Gemm") | Op("MatMul"), _narrow_product),
+    Rule("narrow-scaled", "", op.Mul(_PRODUCT, Var("factor")), _narrow_inner_product),
+    Rule("narrow-inner", "", _PRODUCT, _narrow_inner_product),
 )
 
 

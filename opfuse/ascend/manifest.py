@@ -8,12 +8,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
+import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from opfuse.ascend.singleop import type_name
 from opfuse.ascend.tensors import NodeSpec
 from opfuse.core.graph import graphs
+from opfuse.core.graph.facts import dtype_name
 from opfuse.core.io import folders, protos
 from opfuse.core.operators.operator import Operator
 from opfuse.errors import OpfuseError
@@ -50,6 +53,19 @@ def caveat(operator: Operator) -> str:
 def too_large(spec: NodeSpec) -> bool:
     shapes = (tensor.sized(max) for tensor in (*spec.inputs, *spec.outputs) if tensor)
     return any(math.prod(shape) > MAX_ELEMENTS for shape in shapes)
+
+
+def obstacle(spec: NodeSpec, chip: Chip) -> str | None:
+    """Why a node that the chip's target has kept gets no entry, if it gets none."""
+    if too_large(spec):
+        return f"a tensor can have more than {MAX_ELEMENTS} elements: narrow --dim"
+    for name, value in spec.fused.attributes.items():
+        if any(isinstance(each, float) and not math.isfinite(each) for each in np.ravel(value).tolist()):
+            return f"{name} is {value}, which JSON cannot hold"
+    # A limit lets a dynamic size pass, but --dim may put it beyond.
+    if reason := chip.objection_to_call(spec.fused.operator, spec.largest_inputs, spec.fused.attributes):
+        return f"at the largest sizes that --dim allows, {reason}"
+    return None
 
 
 def _camel_case(name: str) -> str:
@@ -114,22 +130,42 @@ def _tiling(spec: NodeSpec, chip: Chip) -> dict[str, Any]:
     raise OpfuseError(f"{operator.name}: its tiling must return a Plan")
 
 
+def _step(node: ir.Node) -> str:
+    """A standard node as one line, with its constants written out."""
+
+    def spelled(value: ir.Value | None) -> str:
+        if value is not None and value.const_value is not None:
+            return f"{dtype_name(value.const_value.dtype)}({value.const_value.numpy().tolist()})"
+        return repr(value.name if value else "")
+
+    arguments = [
+        *map(spelled, node.inputs),
+        *(f"{name}={each.value}" for name, each in node.attributes.items()),
+    ]
+    return f"{', '.join(map(spelled, node.outputs))} = {node.op_type}({', '.join(arguments)})"
+
+
+def _form(spec: NodeSpec) -> dict[str, Any]:
+    """What has to be computed around the call."""
+    if spec.source is None or spec.form is None:
+        return {}
+    steps, place = list(map(_step, spec.form.nodes)), spec.form.nodes.index(spec.fused.node)
+    return {"stands_for": spec.source.operator.name, "before": steps[:place], "after": steps[place + 1 :]}
+
+
 def node_record(spec: NodeSpec, chip: Chip, entry: str | None) -> dict[str, Any]:
-    """`entry` is the name of the node's entry in ops.json; a node that is too large has none."""
+    """`entry` is the name of the node's entry in ops.json; a node with an obstacle has none."""
     operator = spec.fused.operator
     record = {"node": graphs.label(spec.fused.node), "op": operator.name}
     if entry is None:
-        return {
-            **record,
-            "status": NOT_DEPLOYABLE,
-            "reason": f"a tensor can have more than {MAX_ELEMENTS} elements: narrow --dim",
-        }
+        return {**record, "status": NOT_DEPLOYABLE, "reason": obstacle(spec, chip)}
     return {
         **record,
         "status": "documented" if operator.has_graph_prototype else "experimental",
         "reason": caveat(operator),
         "entry": entry,
         "om": f"{entry}.om",
+        **_form(spec),
         "aclnn": aclnn_call(spec),
         "tiling": _tiling(spec, chip),
     }

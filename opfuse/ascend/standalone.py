@@ -21,10 +21,14 @@ def _definition(function: types.FunctionType, name: str) -> ast.FunctionDef:
         raise NotStandaloneError from error
     if not isinstance(node, ast.FunctionDef) or node.decorator_list or function.__closure__:
         raise NotStandaloneError
-    node.name, node.returns = name, None
+    node.name = name
     for each in ast.walk(node):
         if isinstance(each, ast.arg):
             each.annotation = None
+        elif isinstance(each, ast.FunctionDef):
+            each.returns = None
+        elif isinstance(each, ast.AnnAssign):
+            each.annotation = ast.Name("object")
     return node
 
 

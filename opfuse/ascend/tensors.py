@@ -11,6 +11,8 @@ from opfuse.core.graph.facts import Facts, facts_of
 from opfuse.core.inference import infer, interface
 from opfuse.core.operators.operator import FusedNode, Operand, fused_nodes
 from opfuse.errors import OpfuseError
+from opfuse.hardware.chips import Chip
+from opfuse.hardware.forms import ChipForm
 
 DYNAMIC = -1
 
@@ -42,6 +44,11 @@ class NodeSpec:
     # One entry for each of the operator's operands; None where the node has none.
     inputs: tuple[TensorSpec | None, ...]
     outputs: tuple[TensorSpec | None, ...]
+    # The inputs where each dimension is at the top of its range, if that has one.
+    largest_inputs: tuple[Facts | None, ...] = ()
+    # If chips have the model's node in another form: that node, and its form, in which `fused` is the call.
+    source: FusedNode | None = None
+    form: ChipForm | None = None
 
 
 def _range(exact: Dim, low: Dim, high: Dim, may_be_empty: bool) -> tuple[int, int]:
@@ -75,8 +82,11 @@ def _check_size(name: str, size: Size) -> None:
     )
 
 
-def node_specs(model: ir.Model, sizes: Mapping[str, Size]) -> list[NodeSpec]:
-    """Derived dimensions such as batch*seq get their range by inferring the model at both ends of it."""
+def node_specs(model: ir.Model, sizes: Mapping[str, Size], chip: Chip | None = None) -> list[NodeSpec]:
+    """Derived dimensions such as batch*seq get their range by inferring the model at both ends of it.
+
+    With a chip, which must run every node, each is in the form that it has there.
+    """
     interface.check_dimension_names(model, sizes)
     for name, size in sizes.items():
         _check_size(name, size)
@@ -86,7 +96,11 @@ def node_specs(model: ir.Model, sizes: Mapping[str, Size]) -> list[NodeSpec]:
         fused.node.resize_outputs(max(given, required))
         for value in fused.node.outputs[given:]:
             value.name = ""
-    values = [value for fused in nodes for value in (*fused.inputs, *fused.node.outputs) if value is not None]
+    forms = {
+        fused.node: ChipForm.of(fused, chip.family) for fused in nodes if chip and fused.operator.chip_nodes
+    }
+    calls = [forms[fused.node].call if fused.node in forms else fused for fused in nodes]
+    values = [value for fused in calls for value in (*fused.inputs, *fused.node.outputs) if value is not None]
     fixed = {name: size for name, size in sizes.items() if isinstance(size, int)}
     ranged = {name: size for name, size in sizes.items() if not isinstance(size, int)}
     lows = {name: low for name, (low, _) in ranged.items()}
@@ -94,6 +108,9 @@ def node_specs(model: ir.Model, sizes: Mapping[str, Size]) -> list[NodeSpec]:
 
     def facts_at(ends: Mapping[str, int]) -> dict[ir.Value, Facts]:
         infer(model, {**fixed, **ends})
+        for fused in nodes:
+            if fused.node in forms:
+                forms[fused.node].infer(fused.input_facts)
         return {value: facts_of(value) for value in values}
 
     exact = facts_at({})
@@ -120,6 +137,9 @@ def node_specs(model: ir.Model, sizes: Mapping[str, Size]) -> list[NodeSpec]:
                 fused.operator.outputs,
                 [*fused.node.outputs, *[None] * (len(fused.operator.outputs) - len(fused.node.outputs))],
             ),
+            tuple(None if value is None else runs[2][value] for value in fused.inputs),
+            source if source.node in forms else None,
+            forms.get(source.node),
         )
-        for fused in nodes
+        for source, fused in zip(nodes, calls, strict=True)
     ]

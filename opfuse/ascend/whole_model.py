@@ -47,7 +47,7 @@ def _for_atc(model: ir.Model) -> io.Serialized:
 
 
 def _stays(operator: Operator) -> bool:
-    is_users_to_build = bool(operator.chips) and not operator.is_huaweis
+    is_users_to_build = bool(operator.chips) and not operator.is_huaweis and not operator.chip_nodes
     return operator.has_graph_prototype or is_users_to_build
 
 

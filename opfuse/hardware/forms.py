@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from opfuse.chip_families import Family
 from opfuse.core.building.builder import Builder
+from opfuse.core.graph import graphs
 from opfuse.core.graph.facts import Facts, set_facts
 from opfuse.core.inference import infer_new_node
 from opfuse.core.operators.operator import DOMAIN, FusedNode, Operator
@@ -42,6 +43,22 @@ class ChipForm:
         if len(calls) != 1 or calls[0].operator.chip_nodes:
             raise OpfuseError(f"{operator.name}: its chip_nodes must build one node of a chip's own operator")
         [self.call] = calls
+
+    @staticmethod
+    def of(fused: FusedNode, family: Family) -> "ChipForm":
+        """With the node's names on its inputs and outputs, and names made from its own on the values between."""
+        form = ChipForm(fused.operator, family, fused.input_facts, fused.attributes)
+        label = form.call.node.name = graphs.label(fused.node)
+        for index, value in enumerate(value for node in form.nodes for value in node.outputs):
+            value.name = f"{label}/{index}"
+        pairs = (
+            *zip(form.inputs, fused.inputs, strict=True),
+            *zip(form.outputs, fused.node.outputs, strict=False),
+        )
+        for own, original in pairs:
+            if own is not None and original is not None:
+                own.name = original.name
+        return form
 
     def infer(self, inputs: Sequence[Facts | None]) -> None:
         """Give every value the facts that follow from these."""

@@ -87,8 +87,18 @@ def check_prototype(entry: dict[str, Any], chip: Chip | None, place: Place) -> N
         if near := difflib.get_close_matches(entry["op"].capitalize(), OPERATORS, 1, 0.85):
             (place / "op").warn(f"opfuse does not know '{entry['op']}' (did you mean {near[0]}?)")
         return
+    if operator.chip_nodes:
+        (place / "op").warn(
+            f"no chip has opfuse's {operator.name}; `opfuse atc` writes it as a chip's operator"
+        )
+        return
     attributes = _attributes(operator, entry, place)
     inputs = [_facts(tensor) for tensor in entry.get("input_desc", ())]
+    if unknown := [
+        slot.name for slot, facts in zip(operator.inputs, inputs, strict=False) if slot.chip_only and facts
+    ]:
+        (place / "input_desc").warn(f"opfuse cannot check the tensors of a call with {unknown[0]}")
+        return
     required = sum(not slot.optional for slot in operator.inputs)
     if sum(facts is not None for facts in inputs) < required:
         code = "E13014" if operator.has_graph_prototype else ""
