@@ -11,6 +11,7 @@ from opfuse.core.graph.facts import Facts, dtype_name
 from opfuse.core.operators.operator import FusedNode, IllegalOperandsError, Operand, Operator
 from opfuse.core.rules import Declined
 from opfuse.errors import OpfuseError, did_you_mean
+from opfuse.hardware import cpu_inputs
 from opfuse.hardware.forms import ChipForm
 
 
@@ -65,6 +66,8 @@ class Chip:
             if dtype not in (allowed := self.dtypes(operator)[variable]):
                 hint = f"export the model in {' or '.join(map(dtype_name, allowed))}"
                 return Declined(f"{self.name} has no {operator.name} for {dtype_name(dtype)}", hint)
+        if cpu_inputs.can_go(operator, inputs):
+            inputs = cpu_inputs.facts_without(operator, inputs, attributes)
         for slot, value in zip(operator.inputs, inputs, strict=True):
             if slot.cpu_only and value is not None:
                 return Declined(f"{operator.name} takes no {slot.name} on {self.name}")

@@ -8,6 +8,7 @@ from opfuse.core.graph import graphs
 from opfuse.core.operators.operator import FusedNode, fused_nodes
 from opfuse.core.rules import Declined, bodies
 from opfuse.errors import OpfuseError, did_you_mean
+from opfuse.hardware import cpu_inputs
 from opfuse.hardware.chips import Chip, find_chip, nearest_chips
 from opfuse.report.report import Miss
 from opfuse.runtime import policy
@@ -51,6 +52,15 @@ class Target:
         elif unwanted:
             bodies.expand(
                 model, lambda b, fused: bodies.body(b, fused) if self._reason_to_expand(fused) else None
+            )
+        joinable = {
+            fused.node
+            for fused in (fused_nodes(model.graph) if self.chip else ())
+            if cpu_inputs.can_go(fused.operator, fused.inputs)
+        }
+        if joinable:
+            bodies.expand(
+                model, lambda b, fused: cpu_inputs.call_without(b, fused) if fused.node in joinable else None
             )
         return unwanted
 

@@ -71,6 +71,7 @@ def _check_functions(operator: Operator) -> None:
         "plain_nodes",
         "indices",
         "chip_nodes",
+        "chip_inputs",
     ):
         function = getattr(operator, part)
         require(function is None or callable(function), f"{part} is no function")

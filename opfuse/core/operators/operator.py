@@ -124,6 +124,8 @@ class Operator:
     # For one that chips have in another form: (Builder, Family, values) -> values, from one node of a chip's
     # operator and standard nodes around it. It may look at sizes, and calls `require` where it cannot.
     chip_nodes: Callable[..., Any] | None = None
+    # (Builder, values) -> the inputs of an equal call without the cpu_only ones. A chip's model gets that call.
+    chip_inputs: Callable[..., Any] | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "has_kernel", self.built_in and self.has_kernel is not False)
