@@ -33,7 +33,7 @@ def is_scalar(shape: Shape | None) -> bool:
     return shape is not None and all(dim == 1 for dim in shape)
 
 
-def _hint_to_equate(a: dims.Dim, b: dims.Dim) -> str:
+def hint_to_equate(a: dims.Dim, b: dims.Dim) -> str:
     size = next((dim for dim in (a, b) if isinstance(dim, int)), "SIZE")
     handles = [dims.handle_of(dim) for dim in (a, b) if not isinstance(dim, int)]
     if handles and all(handles):
@@ -70,7 +70,7 @@ def window_of(x: Shape, operand: Shape, role: str) -> range | Declined:
         return Declined(
             f"x has size {x[axis]} on axis {axis} and the {role} has {padded[axis]}, "
             "so one could be broadcast at run time",
-            _hint_to_equate(x[axis], padded[axis]),
+            hint_to_equate(x[axis], padded[axis]),
         )
     return window
 
