@@ -101,7 +101,10 @@ def _whole_model_files(model: ir.Model, chip: Chip, sizes: Mapping[str, Size]) -
     files[scripts.WHOLE_MODEL_SCRIPT] = scripts.whole_model_script(chip, shapes, notes)
     for operator in models.kept:
         files["whole_model/fused.onnx"] = models.fused
-        files[f"whole_model/{operator.name.lower()}_plugin.cc"] = plugin.source(operator, opsets)
+        stem = operator.name.lower()
+        while f"whole_model/{stem}_plugin.cc" in files:  # as for a plugin's RMSNorm beside RmsNorm
+            stem += "_"
+        files[f"whole_model/{stem}_plugin.cc"] = plugin.source(operator, opsets)
     return files, notes
 
 

@@ -22,10 +22,14 @@ _BLOCK = 16
 _USE_AN_A2 = "an Atlas A2 or A3 has no such limit"
 
 
+def _may_fit(size: Dim, limit: int) -> bool:
+    return not dims.is_nonnegative(size - limit - 1)
+
+
 def _at_most(size: Dim, limit: int, what: str, hint: str = "") -> None:
     require(
-        not dims.is_nonnegative(size - limit - 1),
-        f"PromptFlashAttention takes {what} of {limit} at most",
+        _may_fit(size, limit),
+        f"PromptFlashAttention takes at most {limit} {what}",
         hint,
     )
 
@@ -37,10 +41,10 @@ def _is_in_blocks(size: Dim) -> bool:
 def chip_limits(query: Facts, *_: Facts | None, **attributes: Any) -> None:
     given = Settings(**attributes)
     size = given.sizes("query", query, given.num_heads)[2]
-    _at_most(given.num_heads, 256, "a head count")
-    _at_most(size, 512, "a head size")
+    _at_most(given.num_heads, 256, "heads")
+    _at_most(size, 512, "elements in a head")
     if given.input_layout in ("BSH", "BSND"):
-        _at_most(given.num_heads * size, MAX_TOKEN_SIZE, f"in {given.input_layout} a hidden size")
+        _at_most(given.num_heads * size, MAX_TOKEN_SIZE, f"elements for a token in {given.input_layout}")
 
 
 def _on_a2(
@@ -48,17 +52,17 @@ def _on_a2(
 ) -> None:
     given = Settings(**attributes)
     batch, queries, size = given.sizes("query", query, given.num_heads)
-    _at_most(given.num_heads // given.key_heads, 64, "for each key head a group of query heads")
+    _at_most(given.num_heads // given.key_heads, 64, "query heads for a key head")
     for length in queries, given.sizes("key", key, given.key_heads)[1]:
-        _at_most(length, 20 * 2**20, "a sequence")
-    _at_most(batch, 65536, "a batch")
+        _at_most(length, 20 * 2**20, "tokens")
+    _at_most(batch, 65536, "sequences in a batch")
     if isinstance(size, int) and not _is_in_blocks(size):
         require(
             query.dtype != FLOAT16 or (shift is None and not given.is_precise),
-            f"PromptFlashAttention needs a head size that {_BLOCK} divides for a float32 softmax of float16 operands",
+            f"PromptFlashAttention is precise in float16 only if {_BLOCK} divides the head size, which is {size}",
             "export the model in bfloat16",
         )
-        _at_most(batch, 128, f"with a head size that {_BLOCK} does not divide a batch")
+        _at_most(batch, 128, f"sequences in a batch, unless {_BLOCK} divides the head size")
 
 
 def _on_310p(
@@ -79,16 +83,13 @@ def _on_310p(
         (given.sparse_mode, given.inner_precise) == (MASK_IN_BAND, FAST),
         "PromptFlashAttention takes only sparse_mode 0 and inner_precise 1",
     )
-    is_narrow = [
-        dims.is_nonnegative(a - b - 1) for a, b in ((queries, given.pre_tokens), (keys, given.next_tokens))
-    ]
     require(
-        not is_narrow[0] and (given.next_tokens == 0 or not is_narrow[1]),
+        _may_fit(queries, given.pre_tokens) and (given.next_tokens == 0 or _may_fit(keys, given.next_tokens)),
         "PromptFlashAttention needs a pre_tokens that covers the queries, and a next_tokens of 0 or all the keys",
     )
-    _at_most(batch, 128, "a batch", _USE_AN_A2)
+    _at_most(batch, 128, "sequences in a batch", _USE_AN_A2)
     for length in queries, keys:
-        _at_most(length, 65535, "a sequence", _USE_AN_A2)
+        _at_most(length, 65535, "tokens", _USE_AN_A2)
     require(
         mask is None or (queries == keys and _is_in_blocks(keys)),
         f"PromptFlashAttention takes a mask only for as many queries as keys, in a multiple of {_BLOCK}",

@@ -172,7 +172,8 @@ def node_record(spec: NodeSpec, chip: Chip, entry: str | None) -> dict[str, Any]
 
 
 def refusal_record(miss: Miss) -> dict[str, Any]:
-    return {"node": miss.node, "op": miss.refused, "status": NOT_DEPLOYABLE, "reason": miss.reason}
+    record = {"node": miss.node, "op": miss.refused, "status": NOT_DEPLOYABLE, "reason": miss.reason}
+    return {**record, "hint": miss.hint} if miss.hint else record
 
 
 def manifest(

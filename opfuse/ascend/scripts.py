@@ -86,7 +86,7 @@ def whole_model_script(chip: Chip, shapes: InputShapes, notes: Sequence[str]) ->
     guard = _shape_guard(shapes.obstacle) if shapes.obstacle else ""
     return _script(
         [
-            "./compile.sh compiles expanded.onnx. ./compile.sh fused compiles fused.onnx, which needs the plugin.",
+            "./compile.sh compiles expanded.onnx. ./compile.sh fused compiles fused.onnx, which needs the plugins.",
             "Further arguments go to atc.",
             *notes,
         ],

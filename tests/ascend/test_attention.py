@@ -148,16 +148,16 @@ def test_the_keys_that_each_sparse_mode_sees(attributes, seen):
         (A2, (*SAME, None, "S, S"), {"mask_value": -1e4, "nan_to_zero": 1}, "averages the values"),
         (A2, (SAME[0], "B, 4, T, 16", "B, 4, T, 16"), {"causal": "bottom_right"}, "the model gives NaN"),
         (A2, (*SAME, None, "4, S, S"), {"nan_to_zero": 1}, "one mask for all heads"),
-        (A2, ("B, 4, S, 8",) * 3, {}, "head size that 16 divides"),
-        (A2, ("129, 4, S, 8",) * 3, {"dtype": "bfloat16"}, "batch of 128"),
-        (A2, ("B, 257, S, 16",) * 3, {}, "head count of 256"),
-        (A2, ("B, 4, S, 528",) * 3, {}, "head size of 512"),
-        (A2, ("B, 65, S, 16", "B, 1, S, 16", "B, 1, S, 16"), {}, "query heads of 64"),
+        (A2, ("B, 4, S, 8",) * 3, {}, "16 divides the head size, which is 8"),
+        (A2, ("129, 4, S, 8",) * 3, {"dtype": "bfloat16"}, "128 sequences"),
+        (A2, ("B, 257, S, 16",) * 3, {}, "256 heads"),
+        (A2, ("B, 4, S, 528",) * 3, {}, "512 elements"),
+        (A2, ("B, 65, S, 16", "B, 1, S, 16", "B, 1, S, 16"), {}, "64 query heads"),
         (P310, (*SAME, "S, S"), {}, "no bias"),
         (P310, (SAME[0], "B, 2, S, 16", "B, 2, S, 16"), {"heads_per_key": 2}, "no grouped heads"),
         (P310, (*SAME, None, "S, S"), {"nan_to_zero": 1}, "unreliable"),
         (P310, SAME, {"causal": "top_left"}, "multiple of 16"),
-        (P310, ("129, 4, S, 16",) * 3, {}, "batch of 128"),
+        (P310, ("129, 4, S, 16",) * 3, {}, "128 sequences"),
     ],
 )
 def test_a_limit_is_the_reason_for_standard_nodes(soc, shapes, attributes, reason):
@@ -227,7 +227,7 @@ def test_a_range_beyond_a_limit_is_not_deployable(tmp_path):
     export = opfuse.export_atc(attention(*SAME), tmp_path, P310, {"B": (1, 129)}, whole_model=False)
     [node] = export.manifest["nodes"]
     assert (export.entries, node["status"]) == ([], "not deployable")
-    assert "batch of 128 at most" in node["reason"]
+    assert "128 sequences" in node["reason"]
 
 
 @pytest.mark.parametrize(
