@@ -217,6 +217,19 @@ def evaluate(dim: Dim, size_of: Callable[[Dim], int]) -> int:
     return sum(weight * math.prod(map(value, factors)) for factors, weight in _terms(dim).items())
 
 
+def parts(dim: Dim) -> tuple[str, list[Dim]]:
+    """The last operation in the dimension's formula, and its operands. A number or a lone size has none."""
+    if symbol := _alone(dim):
+        return symbol.kind, list(symbol.operands)
+    match list(_terms(dim).items()):
+        case [] | [((), _)]:
+            return "number", []
+        case [(factors, weight)]:
+            return "product", [*(Expr({(each,): 1}) for each in factors), *[weight] * (weight != 1)]
+        case terms:
+            return "sum", [_from_terms({factors: weight}) for factors, weight in terms]
+
+
 def is_unknown(dim: Dim) -> bool:
     """Whether nothing relates this dimension to a number or a named size."""
     return not all(symbol.name for symbol in _symbols(dim))
@@ -272,7 +285,14 @@ def _vanishes(dim: Dim, zeros: set[_Symbol]) -> bool:
 
 def is_zero_with(dim: Dim, other: Dim) -> bool:
     """Whether `dim` is 0 in every run in which `other` is."""
-    return dim == other or all(_vanishes(dim, zeros) for zeros in _ways_to_vanish(other))
+    return any_zero_with([dim], other)
+
+
+def any_zero_with(sizes: Collection[Dim], other: Dim) -> bool:
+    """Whether one of the sizes is 0 in every run in which `other` is."""
+    return other in sizes or all(
+        any(_vanishes(size, zeros) for size in sizes) for zeros in _ways_to_vanish(other)
+    )
 
 
 def nonzero_or(size: Dim, otherwise: Dim, guard: Dim = 0) -> Dim:
@@ -322,7 +342,7 @@ def divide(a: Dim, b: Dim) -> Dim:
     """Integer division towards zero, as ONNX's Div."""
     if isinstance(a, int) and isinstance(b, int):
         return _truncated(a, b)
-    exact = _divide_exactly(a, b)
+    exact = divide_exactly(a, b)
     if exact is not None:
         return exact
     return _shared(
@@ -330,9 +350,14 @@ def divide(a: Dim, b: Dim) -> Dim:
     )
 
 
-def _divide_exactly(a: Dim, b: Dim) -> Dim | None:
-    if len(_terms(b)) != 1:
-        return 1 if a == b else None
+def divide_exactly(a: Dim, b: Dim) -> Dim | None:
+    """The polynomial that gives `a` when it is multiplied by `b`, if one is found."""
+    if b == 0:
+        return None
+    if len(_terms(b)) > 1:
+        first = parts(b)[1][0]
+        guesses = (divide_exactly(_from_terms(dict([term])), first) for term in _terms(a).items())
+        return next((guess for guess in guesses if guess is not None and guess * b == a), None)
     [(divisors, divisor_weight)] = _terms(b).items()
     quotient: _Terms = {}
     for factors, weight in _terms(a).items():
