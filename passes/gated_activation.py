@@ -55,7 +55,16 @@ class _Half(NamedTuple):
 
 
 def _start(node: ir.Node, piece: ir.Value, axis: int) -> dims.Dim | None:
-    """Where on the axis a Split's or a Slice's result begins, if it is in one piece and in order."""
+    """Where on the axis the node's result begins, if it is in one piece and in order."""
+    if node.op_type == "SequenceAt":
+        split = graphs.producer(node.inputs[0], "SplitToSequence")
+        length = views.scalar(graphs.optional_operand(split, 1)) if split else None
+        index = views.scalar(node.inputs[1])
+        return (
+            int(length * index)
+            if length == known_shape(piece)[axis] and length and index is not None
+            else None
+        )
     if node.op_type == "Split":
         return sum(known_shape(each)[axis] for each in node.outputs[: piece.index()])
     try:
@@ -69,8 +78,11 @@ def _start(node: ir.Node, piece: ir.Value, axis: int) -> dims.Dim | None:
 
 def _half(value: ir.Value) -> _Half | None:
     piece = views.origin(value, views.copied)
-    node = graphs.producer(piece, "Split", "Slice")
-    if node is None or shape_of(whole := graphs.operand(node, 0)) is None or shape_of(piece) is None:
+    node = graphs.producer(piece, "Split", "Slice", "SequenceAt")
+    if node is None:
+        return None
+    whole = graphs.operand(graphs.producer(node.inputs[0], "SplitToSequence") or node, 0)
+    if shape_of(whole) is None or facts_of(whole).rank != facts_of(piece).rank:
         return None
     sizes = list(zip(known_shape(piece), known_shape(whole), strict=True))
     cut = [axis for axis, (part, size) in enumerate(sizes) if part != size]
@@ -150,7 +162,7 @@ def fuse_gate(match: Match, b: Builder) -> Replacement | Declined:
         ruler = Ruler(b, gate.whole, y)
         pieces = [each for half in (site.gate, site.linear) for each in views.trail(half, views.copied)]
     else:
-        # Huawei's ONNX plugin for GeGluV2 activates only the right half.
+        # Each operator gets the order that it takes by default.
         inputs = (site.gate, site.linear) if is_silu else (site.linear, site.gate)
         y = _build(b, site.activation, *inputs, dim=-1, activate_left=is_silu)
         ruler, pieces = Ruler(b, site.gate), []

@@ -38,8 +38,8 @@ def _gelu(b: Builder, x: ir.Value, approximate: int) -> ir.Value:
     if b.opset >= _OPSET_WITH_GELU:
         return b.Gelu(x, approximate="tanh" if approximate else "none")
     if approximate:
-        cubic = b.Mul(b.Pow(x, 3.0), CUBIC)
-        odd = b.Tanh(b.Mul(b.Add(x, cubic), SLOPE))
+        growth = b.Add(b.Mul(b.Mul(x, CUBIC), x), 1.0)
+        odd = b.Tanh(b.Mul(b.Mul(x, SLOPE), growth))
     else:
         odd = b.Erf(b.Div(x, math.sqrt(2)))
     return b.Mul(b.Mul(x, 0.5), b.Add(odd, 1.0))

@@ -1,6 +1,7 @@
 import re
 
 import numpy as np
+import onnx
 import pytest
 
 import opfuse
@@ -106,6 +107,15 @@ def test_halves_of_one_tensor(halves, activation, is_read_whole):
     [node] = fused_nodes(result.model)
     assert (list(node.input) == ["x"]) == is_read_whole
     assert (len(result.model.graph.node) == 1) == is_read_whole
+
+
+def test_halves_that_pass_through_a_sequence():
+    nodes = f"both = SplitToSequence<axis = 1>(x, n) a = SequenceAt(both, i) b = SequenceAt(both, j) {SILU}"
+    original = graph(nodes, "float[N, 8] x", n=np.int64(4), i=np.int64(0), j=np.int64(1))
+    original.graph.value_info.extend(
+        onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, ["N", 4]) for name in "ab"
+    )
+    assert list(only_node(fuse(original, ONE)).input) == ["x"]
 
 
 def test_halves_of_the_channels():
