@@ -1,0 +1,73 @@
+"""AddRmsNorm: the sum `x = x1 + x2`, as of a residual connection, and its RmsNorm."""
+
+import numpy as np
+import onnx_ir as ir
+
+from opfuse.chip_families import Family
+from opfuse.core.building.builder import Builder
+from opfuse.core.graph import dims
+from opfuse.core.graph.dims import Shape
+from opfuse.core.graph.facts import FLOAT32, Array, Facts, dtype_of
+from opfuse.core.operators.operator import Case, Operand, Operator, register, require
+from opfuse.custom_ops import _norm as norm
+from opfuse.custom_ops._norm import compute as normalised
+
+
+def infer(x1: Facts, x2: Facts, gamma: Facts, **_: float) -> list[Shape | None]:
+    require(
+        dims.may_equal(x1.shape, x2.shape),
+        f"x2 has shape {dims.describe(x2.shape)}, but x1 has {dims.describe(x1.shape)}",
+    )
+    return [*norm.infer(x1, gamma), x1.shape]
+
+
+def body(b: Builder, x1: ir.Value, x2: ir.Value, gamma: ir.Value, *, epsilon: float) -> list[ir.Value]:
+    x = b.cast(b.Add(b.cast(x1, FLOAT32), b.cast(x2, FLOAT32)), dtype_of(x1))
+    return [*norm.body(b, x, gamma, epsilon=epsilon), x]
+
+
+def compute(x1: Array, x2: Array, gamma: Array, *, epsilon: float) -> list[Array]:
+    x = (x1.astype(np.float32) + x2.astype(np.float32)).astype(x1.dtype)
+    return [*normalised(x, gamma, epsilon=epsilon), x]
+
+
+def bprop(
+    b: Builder,
+    x1: ir.Value,
+    x2: ir.Value,
+    gamma: ir.Value,
+    out: list[ir.Value],
+    dout: list[ir.Value | None],
+    **_: float,
+) -> list[ir.Value | None]:
+    dy, drstd, dx = dout
+    if dy is None and drstd is None:
+        return [dx, dx, None]
+    of_sum, of_gamma = norm.gradients(b, out[2], gamma, out[1], dy, drstd)
+    if dx is not None:
+        of_sum = b.Add(of_sum, b.cast(dx, FLOAT32))
+    of_sum = b.cast(of_sum, dtype_of(x1))
+    return [of_sum, of_sum, of_gamma]
+
+
+ADD_RMS_NORM = register(
+    Operator(
+        name="AddRmsNorm",
+        summary="x = x1 + x2, and y = RmsNorm(x, gamma)",
+        inputs=(Operand("x1"), Operand("x2"), Operand("gamma")),
+        outputs=(Operand("y"), Operand("rstd", FLOAT32), Operand("x")),
+        attributes=(norm.EPSILON,),
+        chips=norm.chips("T"),
+        family_limits={Family.INFERENCE: norm.limits_on_310p},
+        infer=infer,
+        body=body,
+        compute=compute,
+        bprop=bprop,
+        built_in=True,
+        has_graph_prototype=True,
+        cases=(
+            Case([(2, 3, 20), (2, 3, 20), (20,)]),
+            Case([(2, 3, 4), (2, 3, 4), (3, 4)], {"epsilon": 0.5}),
+        ),
+    )
+)
