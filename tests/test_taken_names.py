@@ -97,6 +97,18 @@ def test_a_rule_that_would_write_the_displaced_operator_declines(plugin):
     assert "a plugin has taken the name Attention" in miss.reason
 
 
+def test_a_built_in_rule_is_not_asked_about_the_plugins_node(plugin):
+    def rewrite(match, b):
+        return {match.result: match["v"]}
+
+    rewrite.__module__ = "opfuse.passes.later"
+    register(rule("later", op.fused("Attention", Var("q"), Var("k"), Var("v")))(rewrite))
+    ours = model(f"{SIGNATURE} {{ y = ai.opfuse.Attention(q, k, v) }}")
+    assert opfuse.optimize(ours, passes=["later"], verify=False).report.fused
+    opfuse.load_plugin(plugin)
+    assert not opfuse.optimize(onnx.parser.parse_model(STORED), passes=["later"]).report.fused
+
+
 def test_every_later_name_can_be_taken_once_and_no_reserved_one():
     released = {"scale", "normalize", "scale-no-bias", "softmax-cross-entropy", "log-likelihood", "loss-tail"}
     released |= {"row-statistics", "shared-statistics", "lm-head", *RESERVED}

@@ -122,7 +122,8 @@ def compute(
     if mask is not None:
         hidden = _hidden(mask, queries, keys, given["sparse_mode"], given["pre_tokens"], given["next_tokens"])
     scores = np.where(hidden, -np.inf, scores)
-    weights = np.exp(scores - scores.max(3, keepdims=True, initial=-np.inf))
+    with np.errstate(invalid="ignore"):  # in a hidden row
+        weights = np.exp(scores - scores.max(3, keepdims=True, initial=-np.inf))
     y = np.where(hidden.all(-1, keepdims=True), 0, weights / weights.sum(3, keepdims=True)) @ v
     y = y if layout == "BNSD" else y.swapaxes(1, 2)
     return [np.ascontiguousarray(y.reshape(query.shape) if layout == "BSH" else y).astype(query.dtype)]

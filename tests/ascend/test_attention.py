@@ -248,3 +248,17 @@ def test_the_checker_knows_the_prototype(tmp_path, place, change, message, is_er
     [finding] = opfuse.check_atc(tmp_path / "ops.json", A2).findings
     assert message in finding.message
     assert finding.is_error == is_error
+
+
+def test_the_pass_keeps_a_site_that_the_chip_runs_and_gives_a_hint_for_another(tmp_path):
+    def spelled_out(dtype):
+        operands = ", ".join(f"{dtype}[B, 4, S, 16] {name}" for name in "qkv")
+        return model(f"""({operands}, {dtype}[B, 1, 1, S] bias) => ({dtype}[B, 4, S, 16] y) {{
+            t = Transpose<perm = [0, 1, 3, 2]>(k) s = MatMul(q, t) a = Add(s, bias) p = Softmax(a) y = MatMul(p, v)
+        }}""")
+
+    assert operators(opfuse.optimize(spelled_out("float16"), A2, verify=False).model) == {"Attention": 1}
+    for dtype, soc, hint in ("float", A2, "float16 or bfloat16"), ("float16", P310, "A2 or A3"):
+        [node] = opfuse.export_atc(spelled_out(dtype), tmp_path, soc, whole_model=False).manifest["nodes"]
+        assert (node["op"], node["status"]) == ("Attention", "not deployable")
+        assert hint in node["hint"]
