@@ -5,7 +5,7 @@ from opfuse.core.graph import graphs
 from opfuse.core.graph.facts import shape_of
 from opfuse.core.patterns import Match, Var, op, settings
 from opfuse.core.rules import Declined, Replacement, rule
-from opfuse.passes.support.attention import building, paths, site
+from opfuse.passes.support.attention import building, paths, site, standard
 
 # More nodes than any rule has whose pattern could be a part of a site.
 _SIZE = 24
@@ -20,12 +20,15 @@ def _way_on(match: Match) -> list[paths.Step] | None:
     return paths.to_product(match.result) if any(paths.from_products(match["scores"])) else None
 
 
-PATTERN = (op.Softmax(shifted) | op.Softmax(scores) | written_out).having("after", _way_on, _SIZE)
+softmax = op.Softmax(shifted) | op.Softmax(scores) | written_out
+PATTERN = softmax.having("after", _way_on, _SIZE) | op.Attention()
 
 
 @rule("attention", PATTERN)
 def fuse_attention(match: Match, b: Builder) -> Replacement | Declined:
     """A product, a softmax and a product, with their scale, masks and Transposes, become Attention."""
+    if graphs.is_op(match.root, "Attention"):
+        return standard.take_over(b, match.root)
     is_ranked = shape_of(match["scores"]) is not None
     if graphs.is_op(match.root, "Softmax") and is_ranked and settings.only_axis(match.root, "axis") != -1:
         return Declined(

@@ -59,7 +59,8 @@ class Reshaper(Ruler):
             self._places.setdefault(nonzero.size(dim), place)
 
     def _operands(self, dim: Dim) -> list[Dim]:
-        return dims.parts(dim)[1][: 2 if dims.parts(dim)[0] == "or" else None]
+        kind, operands = dims.parts(dim)
+        return operands[:2] if kind == "or" else operands
 
     def knows(self, shape: Shape | None) -> bool:
         def is_known(dim: Dim) -> bool:
@@ -89,7 +90,7 @@ class Reshaper(Ruler):
             return False
         return self.is_same(_without_ones(source), _without_ones(target)) or self.knows(target)
 
-    def is_same(self, first: Shape, second: Shape) -> bool:
+    def is_same(self, first: Iterable[Dim], second: Iterable[Dim]) -> bool:
         return self._nonzero.shape(first) == self._nonzero.shape(second)
 
     def reshape(self, x: ir.Value, shape: Shape) -> ir.Value:

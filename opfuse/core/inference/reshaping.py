@@ -58,5 +58,6 @@ def _remainder(source: Shape, others: list[Dim], allow_zero: bool) -> Dim:
         return usual
     # ONNX forbids a -1 beside a real 0. ONNX Runtime then leaves every 0 out of the division.
     if not all(map(dims.is_positive, below)):
-        return dims.disputed()
+        total, divisor = (dims.nonzero_or(dims.product(each), dims.disputed()) for each in (source, others))
+        return dims.divide(total, divisor)
     return usual if all(map(dims.is_positive, above)) else dims.nonzero_or(usual, dims.disputed())

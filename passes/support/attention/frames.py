@@ -10,13 +10,17 @@ from opfuse.core.graph.nonzero import Nonzero
 from opfuse.core.patterns.axes import Piece, grouped
 
 
+class UnprovenError(Exception):
+    """An operand cannot be brought into the frame."""
+
+
 def padded(shape: Shape, rank: int = 4) -> Shape:
     return (1,) * (rank - len(shape)) + shape
 
 
 @dataclass(frozen=True)
 class Frame:
-    # The scores' shapes, from the first product's on. Each is a stage.
+    # The scores' shape in each stage: as the first product gives them, and after each Reshape.
     stages: list[Shape]
     # The four sizes.
     shape: Shape
@@ -28,50 +32,50 @@ class Frame:
     @staticmethod
     def of(stages: list[Shape], nonzero: Nonzero) -> Frame:
         filled = nonzero.also(size for shape in stages for size in shape)
-        lengths = filled.shape(stages[0][-2:])
-        for index, shape in enumerate(stages):
-            if len(shape) == 4 and filled.shape(shape[-2:]) == lengths:
-                return Frame(stages, shape, index, filled)
         first = stages[0]
+        for index, shape in enumerate(stages):
+            if len(shape) == 4 and filled.shape(shape[-2:]) == filled.shape(first[-2:]):
+                return Frame(stages, shape, index, filled)
         if len(first) <= 4:
             return Frame(stages, padded(first), 0, filled)
         return Frame(stages, (dims.product(first[:-3]), *first[-3:]), None, filled)
 
-    def split(self, batch: Dim, heads: Dim) -> Frame:
-        """The frame with batch and heads taken apart, where they share an axis."""
-        return Frame(self.stages, (batch, heads, *self.shape[2:]), None, self.filled)
+    @property
+    def last_stage(self) -> int:
+        return len(self.stages) - 1
+
+    def resized(self, *shape: Dim) -> Frame:
+        """The frame with other sizes, which give as many scores where there are any."""
+        return Frame(self.stages, shape, None, self.filled)
+
+    def keeps_rows(self, shape: Shape) -> bool:
+        return self.filled.shape(shape[-1:]) == self.filled.shape(self.shape[3:])
 
     def keeps_matrices(self, shape: Shape) -> bool:
         """Whether a shape of the scores has as many matrices as the frame, of the same size."""
         mine, theirs = self.filled.shape(self.shape), self.filled.shape(shape)
         return mine[2:] == theirs[-2:] and dims.product(mine[:2]) == dims.product(theirs[:-2])
 
-    def fit(self, shape: Shape, stage: int) -> tuple[Shape, Shape] | None:
+    def fit(self, shape: Shape, stage: int) -> tuple[Shape, Shape]:
         """For an operand of this shape: the shape to expand it to, and the four sizes to reshape that to.
 
         It is expanded only if it broadcasts along a part of the batch or the heads.
         """
-        if stage == self.own_stage:
-            return (shape, padded(shape)) if len(shape) <= 4 else None
+        if stage == self.own_stage and len(shape) <= 4:
+            return shape, padded(shape)
         scores = self.stages[stage]
         if len(shape) > len(scores) or not self.keeps_matrices(scores):
-            return None
+            raise UnprovenError
         shape = padded(shape, len(scores))
-        plain, wholes = self.filled.shape(shape), self.filled.shape(scores)
-        groups = grouped(map(Piece, "BN", self.filled.shape(self.shape[:2])), wholes[:-2])
+        plain, wholes, frame = map(self.filled.shape, (shape, scores, self.shape))
+        groups = grouped(map(Piece, "BN", frame), wholes[:-2])
         if groups is None or any(size not in (1, whole) for size, whole in zip(plain, wholes, strict=True)):
-            return None
-        names = [{piece.name for piece in group} for group in groups]
-        present = {name for size, some in zip(plain, names, strict=False) if size != 1 for name in some}
-        if any(some & present for some in names if len(some) > 1):
-            present = {"B", "N"}
-        expanded = [
-            scores[axis] if some & present and plain[axis] == 1 else shape[axis]
-            for axis, some in enumerate(names)
-        ]
-        has_axis = ["B" in present, "N" in present, plain[-2] != 1, plain[-1] != 1]
-        is_full = [
-            has or size == 1 for has, size in zip(has_axis, self.filled.shape(self.shape), strict=True)
-        ]
-        sizes = tuple(size if full else 1 for size, full in zip(self.shape, is_full, strict=True))
-        return (*expanded, *shape[-2:]), sizes
+            raise UnprovenError
+        # The frame's axes that each of the stage's has a part of, and those along which the operand varies.
+        names = [*({piece.name for piece in group} for group in groups), {"S"}, {"T"}]
+        varies = set().union(*(some for some, size in zip(names, plain, strict=True) if size != 1))
+        if {"B", "N"} in names and varies & {"B", "N"}:
+            varies |= {"B", "N"}
+        widened = [axis for axis, size in enumerate(plain) if size == 1 and names[axis] & varies]
+        expanded = tuple(scores[axis] if axis in widened else size for axis, size in enumerate(shape))
+        return expanded, tuple(self.shape[axis] if name in varies else 1 for axis, name in enumerate("BNST"))

@@ -126,20 +126,20 @@ def _combined(node: ir.Node, dtype: ir.DataType, lengths: Shape, depth: int) -> 
     return Triangle(sides, next(iter(offsets), None))
 
 
-def _widens(shape: Shape, scores: Shape) -> bool:
+def widens(shape: Shape, scores: Shape) -> bool:
     pairs = zip(reversed(shape), reversed(scores), strict=False)
     return len(shape) > len(scores) or any(size not in (1, whole) for size, whole in pairs)
 
 
 def filling(value: ir.Value, scores: Shape) -> float | None:
     """The one number in a value that does not widen the scores."""
-    found = None if _widens(known_shape(value), scores) else triangle(value, scores[-2:])
+    found = None if widens(known_shape(value), scores) else triangle(value, scores[-2:])
     return float(found.sides[0]) if found and found.offset is None else None
 
 
 def causal_corner(bias: ir.Value, scores: Shape) -> str | None:
     """The operator's `causal` setting, if adding the bias does the same."""
-    found = None if _widens(known_shape(bias), scores) else triangle(bias, scores[-2:])
+    found = None if widens(known_shape(bias), scores) else triangle(bias, scores[-2:])
     if found is None or found.offset is None or found.sides.tolist() != [0, -math.inf]:
         return None
     return {scores[-1] - scores[-2]: "bottom_right", 0: "top_left"}.get(found.offset)
@@ -153,4 +153,4 @@ def before_expanding(value: ir.Value, scores: Shape) -> ir.Value:
     after = known_shape(value)
     padded = (1,) * (len(after) - len(before)) + before
     added = tuple(1 if old == new else new for old, new in zip(padded, after, strict=True))
-    return value if _widens(added, scores) else source
+    return value if widens(added, scores) else source

@@ -101,7 +101,10 @@ class Scores:
         return None
 
     def find_causal_mask(self) -> None:
-        """The operator adds it last, which a Where behind it would make wrong."""
+        """The operator adds it last and at full size, so no Where may follow and nothing may widen it."""
+        for each in *self.terms, *self.factors:
+            if masks.widens(known_shape(each.value)[-2:], self.shapes[each.stage][-2:]):
+                return
         for name in ("second_bias",) if self.mask else ("second_bias", "bias"):
             term = getattr(self, name)
             if (

@@ -15,6 +15,7 @@ from opfuse.passes.support.attention.paths import Factor, Step
 from opfuse.passes.support.attention.scores import Scores
 
 _NO_ATTENTION = Declined("the products do not pair queries with keys and then keys with values")
+_UNEQUAL = Declined("the operands of an Einsum are not proven to agree in size")
 
 
 @dataclass(frozen=True)
@@ -76,9 +77,6 @@ def _first_product(product: ir.Node) -> tuple[Matrices, Matrices] | Declined:
     return (query, key) if _sizes_agree(product, found[:2], summed) else _UNEQUAL
 
 
-_UNEQUAL = Declined("the operands of an Einsum are not proven to agree in size")
-
-
 def _second_product(step: Step, transpose: ir.Node | None) -> tuple[Matrices, Matrices] | Declined:
     found = paths.factors(step.node)
     if isinstance(found, Declined):
@@ -98,6 +96,12 @@ def _second_product(step: Step, transpose: ir.Node | None) -> tuple[Matrices, Ma
     return (value, result) if _sizes_agree(step.node, found[:2], letters[-1]) else _UNEQUAL
 
 
+def _decline_operand(value: ir.Value, role: str) -> Declined | None:
+    if (dtype := dtype_of(value)) is not None and not dtype.is_floating_point():
+        return Declined("the scores or the probabilities are quantised")
+    return decline_unless_float(value, role)
+
+
 def read(product: ir.Node, before: list[Step], after: list[Step]) -> Site | Declined:
     """`before` leads from the first product to the softmax, and `after` from it through the second one."""
     *after, last = after
@@ -105,7 +109,7 @@ def read(product: ir.Node, before: list[Step], after: list[Step]) -> Site | Decl
     operands |= {"the value": last.other, "the scores": product.outputs[0], "the result": last.result}
     large = [product.outputs[0], *(step.result for step in before), *(step.source for step in (*after, last))]
     for role, each in (*operands.items(), *(("the scores", each) for each in large)):
-        if declined := decline_unless_float(each, role):
+        if declined := _decline_operand(each, role):
             return declined
     scores = Scores([known_shape(product.outputs[0])])
     for step in before:
