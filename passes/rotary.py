@@ -18,6 +18,8 @@ from opfuse.custom_ops.rotary_position_embedding import HALF, INTERLEAVED, ROTAR
 from opfuse.passes.support import lanes
 
 _STEPS_TO_X = 8
+# Larger than an attention's pattern, so that a Transpose has moved by the time that rule could take it in.
+_SIZE = 32
 _OTHER_TURN = Declined("the pairs (a, b) are not halves or neighbours that turn into (-b, a)")
 
 
@@ -95,7 +97,7 @@ _PRODUCTS = (Var("x") * _COS).named("first"), (Var("turned") * _SIN).named("seco
 _WHOLE = _PRODUCTS[0] + _PRODUCTS[1] | (_PRODUCTS[0] - _PRODUCTS[1]).named("subtracted")
 _HALVES = _joined((_A * _COS - _B * _SIN).named("first"), (_B * _COS + _A * _SIN).named("second"))
 PATTERN = (
-    _WHOLE.having("site", _whole_site, size=4)
+    _WHOLE.having("site", _whole_site, _SIZE)
     | _HALVES.having("site", _site_of_halves)
     | op.RotaryEmbedding(Var("x"), _COS, _SIN).named("standard")
 )

@@ -99,3 +99,12 @@ def test_the_standard_node_is_taken_over_only_behind_a_transpose(interleaved):
 )
 def test_near_misses(nodes, table, more, reason):
     assert reason in declined(graph(nodes, table, more=more), passes="rotary")
+
+
+def test_an_attention_takes_in_the_transpose_that_moved():
+    attention = "keys = Transpose<perm=[0, 1, 3, 2]>(r) s = MatMul(r, keys) p = Softmax(s) y = MatMul(p, v4)"
+    rotation = ROTATE_HALF.replace("y = Add", "r = Add")
+    nodes = f"x = Transpose<perm=[0, 2, 1, 3]>(q) {rotation} {attention}"
+    original = graph(nodes, x="float[B, T, 2, 8] q, float[B, 2, T, 8] v4")
+    result = fuse(original, feed(5, 8, q=normal(3, 5, 2, 8), v4=normal(3, 2, 5, 8)))
+    assert operators(result.model) == {"Unsqueeze": 2, ROTARY: 1, "Attention": 1}
