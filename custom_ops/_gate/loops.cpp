@@ -10,7 +10,20 @@ OPFUSE_INLINE Vec times_sigmoid(Vec x, Vec u) { return x / add_exp(splat(1.0f), 
 
 OPFUSE_INLINE Vec silu(Vec x) { return times_sigmoid(x, x); }
 
-OPFUSE_INLINE Vec erf_gelu(Vec x) { return x * fma(erf(x * 0.707106781f), splat(0.5f), splat(0.5f)); }
+// 1 + erf would cancel for negative x, so this computes the normal distribution's tail beyond a = |x| itself.
+// That is exp(a * p(a)) / 2, where p is a minimax fit that keeps falling as a grows.
+OPFUSE_INLINE Vec erf_gelu(Vec x) {
+  const Vec a = magnitude(x);
+  Vec p = fma(splat(-7.59710588e-7f), a, splat(1.23923355e-5f));
+  p = fma(p, a, splat(-5.57088933e-5f));
+  p = fma(p, a, splat(-0.000278802909f));
+  p = fma(p, a, splat(0.00514509343f));
+  p = fma(p, a, splat(-0.0365650319f));
+  p = fma(p, a, splat(-0.318239897f));
+  p = fma(p, a, splat(-0.797891855f));
+  const Vec tail = add_exp(Vec{}, a * p) * 0.5f;
+  return x * (x < 0.0f ? tail : 1.0f - tail);
+}
 
 // (1 + tanh(u)) / 2 is sigmoid(2 u), which does not cancel for negative u.
 OPFUSE_INLINE Vec tanh_gelu(Vec x) {

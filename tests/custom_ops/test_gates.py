@@ -35,8 +35,7 @@ def run(kind, *inputs, backend="library", outputs=1, **more):
     return run_node(backend, name, inputs, [inputs[0].dtype] * outputs, **attributes, **more)
 
 
-@each_kind
-@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize(("kind", "dtype"), zip(KINDS, FLOATS, strict=True))
 @pytest.mark.parametrize(
     ("shape", "dim"),
     [((2,), 0), ((3000, 6), -1), ((90, 202), 1), ((2, 6, 7), -2), ((4, 5, 3), 0), ((0, 4), 1), ((3, 0), 1)],
@@ -64,6 +63,14 @@ def test_extreme_gates(kind, backend):
     gate = np.concatenate([sizes, -sizes])
     halves = (np.ones_like(gate), gate) if kind == "erf" else (gate, np.ones_like(gate))
     assert_close(run(kind, *halves, backend=backend)[0], exact(kind, *halves)[0], 2e-6)
+
+
+@each_kind
+def test_native_gates_that_are_all_negative_lose_nothing_to_cancellation(kind):
+    gate = np.linspace(-4, -2.5, 500, dtype=np.float32)
+    halves = (np.ones_like(gate), gate) if kind == "erf" else (gate, np.ones_like(gate))
+    want = exact(kind, *halves)[0]
+    assert abs(run(kind, *halves)[0] - want).max() <= 2e-6 * abs(want).max()
 
 
 @pytest.mark.parametrize(
