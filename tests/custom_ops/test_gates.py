@@ -35,7 +35,7 @@ def run(kind, *inputs, backend="library", outputs=1, **more):
     return run_node(backend, name, inputs, [inputs[0].dtype] * outputs, **attributes, **more)
 
 
-@pytest.mark.parametrize(("kind", "dtype"), zip(KINDS, FLOATS, strict=True))
+@pytest.mark.parametrize(("kind", "dtype"), list(zip(KINDS, FLOATS, strict=True)))
 @pytest.mark.parametrize(
     ("shape", "dim"),
     [((2,), 0), ((3000, 6), -1), ((90, 202), 1), ((2, 6, 7), -2), ((4, 5, 3), 0), ((0, 4), 1), ((3, 0), 1)],
