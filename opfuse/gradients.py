@@ -41,6 +41,7 @@ def grad(
     plugins.load_installed()
     progress.step("Reading the model")
     model = load_whole(path_or_model_proto)
+    bodies.require_same_authors(model)
     before = count_operators(model)
     for stale in infer(model):
         stale.type = stale.shape = None

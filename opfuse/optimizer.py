@@ -92,7 +92,12 @@ def rewrite(
     stale = infer(model)
     fused_nodes(model.graph)  # refuses illegal ones
     fusions: list[Fusion] = []
-    driver = Driver(model, chosen.objection, lambda *edit: fusions.append(recording.record(*edit)))
+    driver = Driver(
+        model,
+        chosen.objection,
+        lambda *edit: fusions.append(recording.record(*edit)),
+        for_chip=bool(chosen.chip),
+    )
     misses: list[Miss] = []
     if reason := _reason_to_leave(model):
         notes = [reason]

@@ -189,7 +189,7 @@ def _rotate(
 
 
 def _fuse_standard(match: Match, b: Builder) -> Replacement | Declined:
-    """Opset 23's node is one kernel already. Ours pays where it lets an attention take in the Transpose of x."""
+    """Opset 23's node is one kernel already. On a CPU, ours pays if an attention can take in x's Transpose."""
     node, x = match.root, match["x"]
     positions, shape = graphs.optional_operand(node, 3), known_shape(x)
     width = shape[3] if len(shape) == 4 else None
@@ -203,7 +203,7 @@ def _fuse_standard(match: Match, b: Builder) -> Replacement | Declined:
         return table
     table = (table[0], 1, *table[1:])
     delayed = _transpose_to_delay(x, match.result, table)
-    if delayed is None:
+    if delayed is None and not b.for_chip:
         return Declined("RotaryEmbedding is one kernel already, and no Transpose before it could be saved")
     return _rotate(match, b, _Site(x, setting(node, "interleaved")), tables, table, delayed)
 

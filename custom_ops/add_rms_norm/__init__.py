@@ -11,6 +11,7 @@ from opfuse.core.graph.facts import FLOAT32, Array, Facts, dtype_of
 from opfuse.core.operators.operator import Case, Operand, Operator, register, require
 from opfuse.custom_ops import _norm as norm
 from opfuse.custom_ops._norm import compute as normalised
+from opfuse.custom_ops.rms_norm import RMS_NORM
 
 
 def infer(x1: Facts, x2: Facts, gamma: Facts, **_: float) -> list[Shape | None]:
@@ -38,12 +39,14 @@ def bprop(
     gamma: ir.Value,
     out: list[ir.Value],
     dout: list[ir.Value | None],
-    **_: float,
+    epsilon: float,
 ) -> list[ir.Value | None]:
     dy, drstd, dx = dout
     if dy is None and drstd is None:
         return [dx, dx, None]
-    of_sum, of_gamma = norm.gradients(b, out[2], gamma, out[1], dy, drstd)
+    # On a 310P this operator's own rstd is invalid.
+    _, rstd = b.fused(RMS_NORM, out[2], gamma, epsilon=epsilon)
+    of_sum, of_gamma = norm.gradients(b, out[2], gamma, rstd, dy, drstd)
     if dx is not None:
         of_sum = b.Add(of_sum, b.cast(dx, FLOAT32))
     of_sum = b.cast(of_sum, dtype_of(x1))
@@ -65,6 +68,7 @@ ADD_RMS_NORM = register(
         bprop=bprop,
         built_in=True,
         has_graph_prototype=True,
+        aclnn_types={"epsilon": "double"},
         cases=(
             Case([(2, 3, 20), (2, 3, 20), (20,)]),
             Case([(2, 3, 4), (2, 3, 4), (3, 4)], {"epsilon": 0.5}),

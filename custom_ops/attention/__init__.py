@@ -62,8 +62,10 @@ def infer(query: Facts, key: Facts, value: Facts, *terms: Facts | None, **attrib
 def compute(query: Array, key: Array, value: Array, *terms: Array | None, **attributes: Any) -> list[Array]:
     given = Settings(**attributes)
     wide = np.float64 if query.dtype == np.float64 else np.float32
-    q = query.astype(wide).transpose(permutation(given.query_layout, STANDARD))
-    k = key.astype(wide).transpose(permutation(given.key_layout, STANDARD)).repeat(given.heads_per_key, 1)
+    q: Array = query.astype(wide).transpose(permutation(given.query_layout, STANDARD))
+    k: Array = (
+        key.astype(wide).transpose(permutation(given.key_layout, STANDARD)).repeat(given.heads_per_key, 1)
+    )
     v = value.astype(wide).transpose(permutation(given.value_layout, STANDARD)).repeat(given.heads_per_key, 1)
     shapes = [each.shape for each in terms if each is not None]
     shape = np.broadcast_shapes(

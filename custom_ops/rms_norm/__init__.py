@@ -37,6 +37,7 @@ RMS_NORM = register(
         bprop=bprop,
         built_in=True,
         has_graph_prototype=True,
+        aclnn_types={"epsilon": "double"},
         cases=(Case([(2, 3, 20), (20,)]), Case([(2, 3, 4), (3, 4)], {"epsilon": 0.5})),
     )
 )

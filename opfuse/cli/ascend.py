@@ -31,8 +31,9 @@ def show_export(export: Export) -> None:
                 for name, node in by_entry.items()
             ],
         )
-    for reason, count in Counter(node["reason"] for node in nodes if "entry" not in node).items():
-        say(f"Not exported ({counted(count, 'node')}): {reason}")
+    left = Counter((node["reason"], node.get("hint")) for node in nodes if "entry" not in node)
+    for (reason, hint), count in left.items():
+        say(f"Not exported ({counted(count, 'node')}): {reason}" + (f"; {hint}" if hint else ""))
     for note in export.notes:
         say(note)
     if not export.entries:

@@ -12,6 +12,7 @@ from opfuse.core.graph import dims, graphs
 from opfuse.core.graph.facts import facts_of
 from opfuse.core.inference import infer, interface
 from opfuse.core.operators.operator import fused_nodes
+from opfuse.core.rules import bodies
 from opfuse.errors import BadInputsError, CheckFailedError, OpfuseError, counted
 from opfuse.report.report import Verdict
 from opfuse.runtime import library
@@ -194,6 +195,7 @@ def verify(
     """
     plugins.load_installed()
     model = io.load(fused)
+    bodies.require_same_authors(model)
     interface.fix_dimensions(model, dims or {})
     infer(model)
     # A stored model's function bodies may be anybody's, so they are run too.

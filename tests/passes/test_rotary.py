@@ -77,10 +77,12 @@ def test_a_transpose_that_nothing_else_reads_follows_the_rotation(table, sizes, 
 
 
 @pytest.mark.parametrize("interleaved", [0, 1])
-def test_the_standard_node_is_taken_over_only_behind_a_transpose(interleaved):
+def test_the_standard_node_is_taken_over_for_a_chip_or_behind_a_transpose(interleaved):
     node = f"y = RotaryEmbedding<interleaved={interleaved}>(x, cos, sin, at)"
     alone = graph(node, "9, 4", "float[B, 2, T, 8] x, int64[B, T] at", opset=23)
     assert "one kernel already" in declined(alone)
+    inputs = feed(9, 4, x=normal(2, 2, 3, 8), at=np.array([[0, 8, 2], [5, 5, 1]]))
+    assert operators(fuse(alone, inputs, target="Ascend950PR_9579").model)[ROTARY] == 1
     nodes = f"x = Transpose<perm=[0, 2, 1, 3]>(q) {node}"
     original = graph(nodes, "9, 4", "float[B, T, 2, 8] q, int64[B, T] at", opset=23)
     result = fuse(original, feed(9, 4, q=normal(2, 3, 2, 8), at=np.array([[0, 8, 2], [5, 5, 1]])))

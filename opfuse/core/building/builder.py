@@ -37,8 +37,10 @@ class Builder:
     Every new value has its facts at once, so later steps can depend on them.
     """
 
-    def __init__(self, opset: int, catalogue: Catalogue | None = None) -> None:
+    def __init__(self, opset: int, catalogue: Catalogue | None = None, for_chip: bool = False) -> None:
         self.opset = opset
+        # Whether the target is a chip, where a rewrite may pay that does not on a CPU.
+        self.for_chip = for_chip
         # What the model already stores.
         self.catalogue = catalogue or Catalogue()
         self._widens = self._in_body = False

@@ -106,8 +106,13 @@ class Driver:
     """The model must be sorted and have its facts. Both stay true as it is rewritten."""
 
     def __init__(
-        self, model: ir.Model, gate: Gate = lambda _: None, listener: Listener = lambda *_: None
+        self,
+        model: ir.Model,
+        gate: Gate = lambda _: None,
+        listener: Listener = lambda *_: None,
+        for_chip: bool = False,
     ) -> None:
+        self._for_chip = for_chip
         self._model = model
         self._gate = gate
         self._listener = listener
@@ -184,7 +189,7 @@ class Driver:
         for match in (each for value in root.outputs for each in rule.pattern.matches(value)):
             if rule.built_in and any(map(_is_plugins, match.nodes)):
                 continue  # its pattern means opfuse's operator of that name
-            builder = _RuleBuilder(self._model.opset_imports.get("", 1), self._catalogue)
+            builder = _RuleBuilder(self._model.opset_imports.get("", 1), self._catalogue, self._for_chip)
             answer = _ask(rule, match, builder)
             if not isinstance(answer, Declined) and rule.name in makers and not _shrinks(answer, builder):
                 builder.discard()  # it could go on for ever
