@@ -3,10 +3,14 @@
 import itertools
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 
 import opfuse
+from opfuse.core import io
+from opfuse.core.graph.facts import shape_of
+from opfuse.core.inference import infer
 from support import assert_close, attributes, declined, fuse, fused_nodes, model, normal, operators
 
 SIZES = {"B": 2, "S": 5, "T": 7, "P": 3}
@@ -301,6 +305,34 @@ TRIANGLES = {
 def test_only_a_proven_triangle_of_infinities_is_causal(mask):
     original = site(f"{PRODUCT} {LENGTHS} {mask} a = Add(s, w) {FINISH}")
     assert fused(original, feed(original, S=7, T=4))[0]["causal"] == TRIANGLES[mask]
+
+
+@pytest.mark.parametrize(("bound", "masks"), [("i0", 0), ("i1", 1)])
+def test_a_mask_that_hides_nothing_goes(bound, masks):
+    mask = f"e = GreaterOrEqual(rows, {bound}) wide = Expand(e, size) w = Where(wide, zero, lowest)"
+    assert fused(site(f"{PRODUCT} {LENGTHS} {mask} a = Add(s, w) {FINISH}"))[1]["Where"] == masks
+
+
+def test_a_site_in_a_branch_reads_the_graph_around_it():
+    branch = "then () => (float[?, ?, ?, ?] o) { a = MatMul(q, kt) p = Softmax(a) o = MatMul(p, v) }"
+    other = "other () => (float[?, ?, ?, ?] z) { z = Neg(v) }"
+    body = f"""kt = Transpose<perm = [0, 1, 3, 2]>(k) sizes = Shape(kt) yes = Cast<to = 9>(one)
+        y = If<then_branch = {branch}, else_branch = {other}>(yes)"""
+    fused(site(body, outputs="float[?, ?, ?, ?] y, int64[4] sizes"))
+
+
+def test_a_declared_name_for_a_computed_length_is_seen_through():
+    body = f"""n = Shape(x) b = Gather(n, n0) l = Gather(n, n1) half = Div(l, n2)
+        pairs = Concat<axis = 0>(b, half, n4, n8)
+        wide = Expand(bias, pairs) {reshape("q4", "wide", "b", "half", "rest", "n8")}
+        qh = Transpose<perm = [0, 2, 1, 3]>(q4) kt = Transpose<perm = [0, 2, 3, 1]>(q4)
+        a = MatMul(qh, kt) p = Softmax(a) y = MatMul(p, qh)"""
+    original = site(body, x="float[B, T]", bias="float[4, 8]")
+    original.graph.value_info.append(onnx.helper.make_tensor_value_info("wide", 1, ["B", "T//2", 4, 8]))
+    loaded = io.load(original)
+    infer(loaded)
+    assert shape_of(loaded.graph.outputs[0])[1] == 4
+    fused(original)
 
 
 @pytest.mark.parametrize(("then", "causal"), [("Identity(m)", "top_left"), ("Where(keep, m, c)", "none")])

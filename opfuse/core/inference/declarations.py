@@ -1,5 +1,6 @@
 """The types and shapes that a file declares, and when to believe them."""
 
+import dataclasses
 import itertools
 from collections.abc import Collection
 
@@ -51,12 +52,31 @@ def _is_gap(dim: Dim) -> bool:
     return dims.is_unknown(dim) and not dims.is_disputed(dim)
 
 
+def _is_formula(dim: Dim) -> bool:
+    """Whether it is plain arithmetic on numbers and named sizes."""
+    kind, operands = dims.parts(dim)
+    return kind in ("number", "named", "sum", "product", "divide") and all(map(_is_formula, operands))
+
+
+def with_meanings(stored: Facts, inferred: Facts, meanings: dict[Dim, Dim]) -> Facts:
+    """The declaration, in which a name that was first given to a formula stands for that formula.
+
+    PyTorch declares `width // 14` by a name, but computes it in the targets of its Reshapes.
+    """
+    if stored.shape is None:
+        return stored
+    for claim, dim in zip(stored.shape, inferred.shape or stored.shape, strict=True):
+        if dims.name_of(claim):
+            meanings.setdefault(claim, dim if _is_gap(dim) and _is_formula(dim) else claim)
+    return dataclasses.replace(stored, shape=tuple(meanings.get(claim, claim) for claim in stored.shape))
+
+
 def fill_gaps(inferred: Facts, stored: Facts, inherited: Collection[Dim]) -> Facts:
     """Take from a declaration what inference lacks. Sizes `inherited` from inputs keep their identity."""
     shape = stored.shape if inferred.shape is None else inferred.shape
     if inferred.shape is not None and stored.shape is not None:
         shape = tuple(
-            claim if _is_gap(dim) and dim not in inherited and not dims.is_unknown(claim) else dim
+            claim if _is_gap(dim) and dim not in inherited and _is_formula(claim) else dim
             for dim, claim in zip(inferred.shape, stored.shape, strict=True)
         )
     return Facts(

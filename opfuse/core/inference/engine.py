@@ -114,6 +114,8 @@ class _Walk:
     arguments: Mapping[str, ir.Attr] = dataclasses.field(default_factory=dict)
 
     walks: Counter[ir.Graph] = dataclasses.field(default_factory=Counter)
+    # What each declared name stands for.
+    meanings: dict[dims.Dim, dims.Dim] = dataclasses.field(default_factory=dict)
 
     def graph(self, graph: ir.Graph, inputs: Sequence[Facts]) -> list[Facts]:
         self.walks[graph] += 1
@@ -199,5 +201,6 @@ class _Walk:
                 # A subgraph's input may vary between iterations in ways that its declaration ignores.
                 if value.is_graph_input():
                     inherited.update(facts.shape or ())
+                stored = declarations.with_meanings(stored, facts, self.meanings)
                 facts = declarations.fill_gaps(facts, stored, inherited)
         set_facts(value, _with_placeholders(facts))

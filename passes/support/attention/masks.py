@@ -64,6 +64,11 @@ def _first_position(value: ir.Value, axis: int, lengths: Shape) -> Dim | None:
 
 def _compared_positions(node: ir.Node, lengths: Shape) -> Triangle | None:
     left, right = graphs.operand(node, 0), graphs.operand(node, 1)
+    if node.op_type == "GreaterOrEqual" and (bound := _integer(right)) is not None:
+        # Transformers writes a mask that hides nothing as `position >= 0`.
+        firsts = (_first_position(left, axis, lengths) for axis in (-2, -1))
+        if any(first is not None and dims.is_nonnegative(first - bound) for first in firsts):
+            return Triangle(np.array([True, True]))
     for row, column, sign in (left, right, -1), (right, left, 1):
         first_row, first_column = _first_position(row, -2, lengths), _first_position(column, -1, lengths)
         if first_row is not None and first_column is not None:
