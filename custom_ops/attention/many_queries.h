@@ -62,14 +62,14 @@ OPFUSE_INLINE void multiply_lanes(const Product& product, int64_t row, int64_t l
 }
 
 struct Ahead {
-  Upcoming keys, values, term;
+  Upcoming keys, values, term, output;
 };
 
 // Rows go in sixes and fours, so up to three rows of padding are computed too.
 void multiply(const Product& product, int64_t rows, int64_t lanes, Ahead& ahead) {
   for (int64_t lane = 0; lane < lanes; lane += kVectors * kLanes) {
     for (int64_t row = 0, left = (rows + 3) / 4 * 4; left > 0;) {
-      ahead.keys.fetch(1), ahead.values.fetch(1), ahead.term.fetch(3);
+      ahead.keys.fetch(1), ahead.values.fetch(1), ahead.term.fetch(3), ahead.output.fetch(1);
       const int64_t taken = left == 4 || left == 8 ? 4 : 6;
       if (taken == 6) {
         multiply_lanes<6>(product, row, lane, lanes - lane);
@@ -104,6 +104,7 @@ class ManyQueries {
       panel.scaled = take(key_stride_), panel.weighted = take(value_stride_);
       start(panel);
     }
+    ahead_.output = Upcoming(corner(job.output, batch, head, queries.first), queries.count, job.value_size);
   }
 
   void run() {

@@ -11,8 +11,15 @@ namespace {
 // Running maxima start here, since -inf minus -inf is NaN.
 constexpr float kLowest = -3.40282347e38f;
 
-// For x of 0 or less. Below -88 it is exactly 0.
-OPFUSE_INLINE Vec weight_of(Vec x) { return add_exp(Vec{}, x); }
+// exp(x), for x of 0 or less. Below -88 it is exactly 0, while subnormals are flushed.
+OPFUSE_INLINE Vec weight_of(Vec x) {
+#if defined(__AVX512DQ__)
+  const Vec power = x * kLog2e, fraction = _mm512_reduce_ps(power, _MM_FROUND_TO_NEAREST_INT);
+  return _mm512_scalef_ps(exp2_fraction(fraction), power - fraction);
+#else
+  return add_exp(Vec{}, x);
+#endif
+}
 
 // Tiny weights give subnormal products, each of which takes an Intel core as long as a hundred others.
 class SubnormalsFlushed {
