@@ -23,15 +23,20 @@ test-install: $(VENV)/.test
 test-sanitized: $(VENV)/.test
 	$(BIN)/python -m pytest -q -m sanitized
 
+# The oldest ml_dtypes. It also imports 1.5 s sooner than 0.7, which adds up over many processes.
+OLD_DTYPES := build/old-dtypes
+$(OLD_DTYPES): | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps --target $@ "ml-dtypes==0.5.*"
+
 # The same build of the kernels, in the oldest ONNX Runtime that it supports.
-test-oldest: $(VENV)/.test
+test-oldest: $(VENV)/.test $(OLD_DTYPES)
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps --upgrade --target build/oldest "onnxruntime==1.20.*"
 	PYTHONPATH=build/oldest $(BIN)/python -c "import onnxruntime; assert onnxruntime.__version__.startswith('1.20.')"
-	PYTHONPATH=build/oldest $(BIN)/python -m pytest -q tests/custom_ops tests/runtime tests/passes/test_lm_head.py \
+	PYTHONPATH=build/oldest:$(OLD_DTYPES) $(BIN)/python -m pytest -q tests/custom_ops tests/runtime tests/passes/test_lm_head.py \
 		tests/autodiff/test_grad.py tests/test_torch.py::test_values_and_gradients
 
-test-distributed: $(VENV)/.test $(VENV)/.mpi
-	tests/isolated.sh $(BIN)/python -m pytest -q -m "distributed and not pretrained" tests/sharding
+test-distributed: $(VENV)/.test $(VENV)/.mpi $(OLD_DTYPES)
+	PYTHONPATH=$(abspath $(OLD_DTYPES)) tests/isolated.sh $(BIN)/python -m pytest -q -m "distributed and not pretrained" tests/sharding
 
 # The model is fetched first, since the test itself has no network.
 test-pretrained: $(VENV)/.test $(VENV)/.mpi $(VENV)/.export

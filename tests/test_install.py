@@ -35,7 +35,8 @@ def install_and_demo(source, folder, **environment):
 
 
 def test_a_wheel_built_from_the_sdist(tmp_path):
-    run(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", ROOT)
+    unoptimised = {**os.environ, "SKBUILD_CMAKE_BUILD_TYPE": "None"}  # which compiles sooner
+    run(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", ROOT, env=unoptimised)
     # A kernel that the sdist lacked would not fail the build, which takes the folders that it finds.
     with tarfile.open(next((tmp_path / "dist").glob("*.tar.gz"))) as sdist:
         packed = {name.partition("/")[2] for name in sdist.getnames()}
