@@ -120,6 +120,7 @@ SCORES = {
     "Where of a Not": "hide = Not(keep) a = Where(hide, c, s)",
     "a bias on each side of a Where": "m = Add(s, bias) w = Where(keep, m, c) a = Add(w, bias)",
     "a scale behind the masks": "m = Add(s, bias) w = Where(keep, m, cap) a = Mul(w, c)",
+    "scales that take the lowest float to -inf": "w = Where(keep, s, lowest) m = Mul(w, cap) a = Mul(m, c)",
     "a cap": "d = Div(s, cap) t = Tanh(d) m = Mul(t, cap) a = Add(m, bias)",
     "a cap with another factor": "t = Tanh(s) minus = Neg(cap) a = Mul(t, minus)",
     "a scale from a Shape": "n = Shape(q) d = Gather(n, i2) f = Cast<to = 1>(d) r = Sqrt(f) a = Div(s, r)",
@@ -179,7 +180,7 @@ def test_float16_with_a_float32_softmax():
         ("...id,...jd->...ij", "...ij,...jd->...id", ("B, 4, S, 8", "B, 4, T, 8", "B, 4, T, 6"), "BNSD"),
         ("bihd,bjhd->bhij", "bhij,bjhd->bihd", ("B, S, 4, 8", "B, T, 4, 8", "B, T, 4, 6"), "BSND"),
         ("bhid,bjd->bhij", "bhij,bjd->bhid", ("B, 4, S, 8", "B, T, 8", "B, T, 6"), "BNSD"),
-        ("bhdi,bhdj->bhij", "bhij,bhdj->bhdi", ("B, 4, 8, S", "B, 4, 8, T", "B, 4, 6, T"), "BNSD"),
+        ("bhdi,bhdj->bhij", "bhij,bhdj->bhdi", ("B, 4, 8, T", "B, 4, 8, T", "B, 4, 6, T"), "BNSD"),
         ("bhjd,bhid->bhij", "bhij,bhjd->bhid", ("B, 4, S, 8", "B, 4, T, 8", "B, 4, S, 6"), "BNSD"),
     ],
 )
@@ -206,7 +207,13 @@ def test_other_ranks(leading):
 
 def test_the_value_may_come_first():
     body = "p = Softmax(s) pt = Transpose<perm = [0, 1, 3, 2]>(p) y = MatMul(v, pt)"
-    fused(site(PRODUCT + body, v="float[B, 4, 6, T]"))
+    fused(site(PRODUCT + body, q="float[B, 4, 64, 8]", v="float[B, 4, 6, T]"))
+
+
+@pytest.mark.parametrize("queries", ["S", 1])
+def test_a_transposed_cache_is_not_copied_for_few_queries(queries):
+    original = site("a = MatMul(q, k)" + FINISH, q=f"float[B, 4, {queries}, 8]", k="float[B, 4, 8, T]")
+    assert "would need a Transpose" in declined(original)
 
 
 HEADS = MEASURE + split_heads("q", "ns") + split_heads("k", "nt") + split_heads("v", "nt")
@@ -335,12 +342,36 @@ def test_a_declared_name_for_a_computed_length_is_seen_through():
     fused(original)
 
 
+def test_a_declared_name_means_nothing_in_the_other_branch():
+    halved = "one () => (float[?] o) { half = Div(n, n2) w = Expand(c, half) o = Neg(w) }"
+    found = "two () => (float[?] z) { some = Greater(x, c) w2 = Compress(x, some) z = Neg(w2) }"
+    for then, other in (halved, found), (found, halved):
+        body = f"n = Shape(x) y = If<then_branch = {then}, else_branch = {other}>(keep)"
+        original = site(body, outputs="float[?] y", x="float[T]", keep="bool")
+        for branch in original.graph.node[-1].attribute:
+            name = branch.g.node[1].output[0]
+            branch.g.value_info.append(onnx.helper.make_tensor_value_info(name, 1, ["u0"]))
+        loaded = io.load(original)
+        infer(loaded)
+        first, second = (shape_of(each.value[1].outputs[0]) for each in loaded.graph[-1].attributes.values())
+        assert first != second
+
+
 @pytest.mark.parametrize(("then", "causal"), [("Identity(m)", "top_left"), ("Where(keep, m, c)", "none")])
 def test_a_stored_triangle(then, causal):
     shapes = {name: kind.replace("S", "5").replace("T", "7") for name, kind in INPUTS.items()}
     triangle = np.triu(np.full((5, 7), -np.inf, np.float32), 1)
     original = site(f"{PRODUCT} m = Add(s, w) a = {then} {FINISH}", weights={"w": triangle}, **shapes)
     assert fused(original)[0]["causal"] == causal
+
+
+@pytest.mark.parametrize("shape", [(20, 7), (7, 5), (140,)])
+def test_a_triangle_on_reshaped_scores_is_not_causal(shape):
+    shapes = {"q": "float[1, 4, 5, 8]", "k": "float[1, 4, 7, 8]", "v": "float[1, 4, 7, 6]"}
+    triangle = np.triu(np.full(np.atleast_2d(np.empty(shape)).shape, -np.inf, np.float32), 1).reshape(shape)
+    weights = {"w": triangle, "to": [-1, *shape] if shape[1:] else [-1], "back": [1, 4, 5, 7]}
+    body = f"{PRODUCT} f = Reshape(s, to) m = Add(f, w) a = Reshape(m, back) {FINISH}"
+    assert "not proven to keep" in declined(site(body, weights=weights, **shapes), passes=["attention"])
 
 
 def test_a_triangle_that_a_bias_may_widen_stays_data():
@@ -362,6 +393,8 @@ def test_a_triangle_that_a_bias_may_widen_stays_data():
         ("e = Softmax(s) yes = Cast<to = 9>(one) p = Dropout(e, c, yes)", "training mode"),
         ("a = Mul(s, bias) p = Softmax(a)", "cannot be moved onto the query"),
         ("m = Add(s, bias) r = ReduceMax(bias) a = Mul(m, r) p = Softmax(a)", "follows a mask"),
+        ("m = Add(s, bias) n = Mul(m, cap) a = Mul(n, c) p = Softmax(a)", "a scale follows a bias and"),
+        ("m = Add(s, bias) n = Add(m, bias) a = Mul(n, c) p = Softmax(a)", "a scale follows a bias and"),
         ("a = Where(keep, s, bias) p = Softmax(a)", "one constant number"),
         ("h = Cast<to = 10>(s) a = Cast<to = 1>(h) p = Softmax(a)", "rounded"),
         ("m = Add(s, bias) n = Add(m, bias) a = Add(n, bias) p = Softmax(a)", "more biases"),
@@ -445,6 +478,7 @@ def test_the_standard_node_with_a_past(inputs):
         ('z, "", "", y = Attention(q, k, v)', "also gives its scores"),
         ("y = Attention<is_causal = 1>(q, k, v, keep)", "both a mask and is_causal"),
         ('y, ks, vs = Attention<is_causal = 1>(q, k, v, "", k, v)', "may differ in number"),
+        ("y = Attention<scale = -0.5>(q, k, v)", "not positive"),
         ("y = Attention(q, k, v, short)", "as long as the keys"),
     ],
 )

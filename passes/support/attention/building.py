@@ -6,7 +6,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
 import onnx_ir as ir
 
 from opfuse.core.building.builder import Builder
@@ -27,6 +26,8 @@ from opfuse.passes.support.reshaper import Reshaper, nonzero_before
 
 # Scales that are folded into one stay well inside float32.
 _LARGEST_SCALE = 1e30
+# From so many queries on, a Transpose of the keys is small beside the products.
+_MANY_QUERIES = 64
 
 
 def build(b: Builder, site: Site) -> Replacement | Declined:
@@ -102,19 +103,37 @@ def _settings(scores: Scores, query: Place, key: Place, value: Place) -> Setting
     factors = [constant_factor(step) or 1.0 for step in (*query.scalings, *key.scalings)]
     heads_per_key = key.repeats("N")
     assert isinstance(heads_per_key, int)
-    with np.errstate(over="ignore"):
-        mask_value = float(np.float32(scores.mask_value))
     return Settings(
-        *(scores.scale * math.prod(factors), scores.softcap, mask_value, scores.causal, scores.nan_to_zero),
-        *(heads_per_key, query.layout, key.layout, value.layout),
+        scale=scores.scale * math.prod(factors),
+        softcap=scores.softcap,
+        mask_value=scores.mask_value,
+        causal=scores.causal,
+        nan_to_zero=scores.nan_to_zero,
+        heads_per_key=heads_per_key,
+        query_layout=query.layout,
+        key_layout=key.layout,
+        value_layout=value.layout,
     )
 
 
+def _transposes_a_cache(frame: Frame, key: Place, value: Place) -> bool:
+    """Whether a new Transpose of the key or the value could cost as much as the products do."""
+    queries, keys = frame.filled.shape(frame.shape[2:])
+    if queries == keys or (isinstance(queries, int) and queries >= _MANY_QUERIES):
+        return False
+    return any(place.order != place.layout and not place.saved for place in (key, value))
+
+
 def _build_in(frame: Frame, b: Builder, site: Site, measuring: Measuring) -> Replacement | Declined:
-    scores = site.scores
+    scores = site.scores.with_causal_mask(frame)
     if frame.last_stage and not (frame.keeps_rows(site.at_softmax) and frame.keeps_matrices(site.at_end)):
         raise UnprovenError
     places = query, key, value = layouts.of_operands(site, frame, measuring)
+    if not b.for_chip and _transposes_a_cache(frame, key, value):
+        return Declined(
+            "the key or the value would need a Transpose, which is slower where there are few queries",
+            "store them with the head size last, or fix the input sizes with --dim",
+        )
     settings = _settings(scores, *places)
     if not all(
         1 / _LARGEST_SCALE < abs(each) < _LARGEST_SCALE for each in (settings.scale, scores.softcap or 1)

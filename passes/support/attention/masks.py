@@ -13,6 +13,7 @@ from opfuse.core.graph.dims import Dim, Shape
 from opfuse.core.graph.facts import BOOL, INT64, dtype_of, facts_of, known_shape, shape_of
 from opfuse.core.inference.constants import constant_of
 from opfuse.core.patterns import views
+from opfuse.passes.support.attention.frames import padded
 
 _MOST_DEPTH = 12
 _COMPARISONS: dict[str, Callable[..., Any]] = {
@@ -136,15 +137,21 @@ def widens(shape: Shape, scores: Shape) -> bool:
     return len(shape) > len(scores) or any(size not in (1, whole) for size, whole in pairs)
 
 
+def _on_scores(value: ir.Value, scores: Shape) -> Triangle | None:
+    if len(scores) < 2 or widens(known_shape(value), scores):
+        return None
+    return triangle(value, scores[-2:])
+
+
 def filling(value: ir.Value, scores: Shape) -> float | None:
     """The one number in a value that does not widen the scores."""
-    found = None if widens(known_shape(value), scores) else triangle(value, scores[-2:])
+    found = _on_scores(value, scores)
     return float(found.sides[0]) if found and found.offset is None else None
 
 
 def causal_corner(bias: ir.Value, scores: Shape) -> str | None:
     """The operator's `causal` setting, if adding the bias does the same."""
-    found = None if widens(known_shape(bias), scores) else triangle(bias, scores[-2:])
+    found = _on_scores(bias, scores)
     if found is None or found.offset is None or found.sides.tolist() != [0, -math.inf]:
         return None
     return {scores[-1] - scores[-2]: "bottom_right", 0: "top_left"}.get(found.offset)
@@ -156,6 +163,7 @@ def before_expanding(value: ir.Value, scores: Shape) -> ir.Value:
     if expand is None or (before := shape_of(source := graphs.operand(expand, 0))) is None:
         return value
     after = known_shape(value)
-    padded = (1,) * (len(after) - len(before)) + before
-    added = tuple(1 if old == new else new for old, new in zip(padded, after, strict=True))
+    added = tuple(
+        1 if old == new else new for old, new in zip(padded(before, len(after)), after, strict=True)
+    )
     return value if widens(added, scores) else source

@@ -1,8 +1,11 @@
 """What the nodes between the two products do, in the operator's terms."""
 
+from __future__ import annotations
+
 import math
 from dataclasses import dataclass, field, replace
 
+import numpy as np
 import onnx_ir as ir
 
 from opfuse.core.graph import graphs
@@ -11,6 +14,7 @@ from opfuse.core.graph.facts import FLOAT32, dtype_of, known_shape, shape_of
 from opfuse.core.patterns import views
 from opfuse.core.rules import Declined
 from opfuse.passes.support.attention import masks
+from opfuse.passes.support.attention.frames import Frame
 from opfuse.passes.support.attention.paths import Step
 
 
@@ -65,22 +69,21 @@ class Scores:
         if node.inputs.count(step.source) > 1:
             return _lacking(step, "before")
         if (number := constant_factor(step)) is not None:
-            self._multiply(number)
-        elif node.op_type == "Mul" or (node.op_type == "Div" and is_first):
+            return self._multiply(number)
+        if node.op_type == "Mul" or (node.op_type == "Div" and is_first):
             return self._multiply_at_run_time(self._term(step.other, 1 if node.op_type == "Mul" else -1))
-        elif node.op_type in ("Add", "Sum") and len(node.inputs) == 2:
+        if node.op_type in ("Add", "Sum") and len(node.inputs) == 2:
             return self._add(self._term(step.other))
-        elif node.op_type == "Sub" and is_first:
+        if node.op_type == "Sub" and is_first:
             return self._add(self._term(step.other, -1))
-        elif node.op_type == "Where":
+        if node.op_type == "Where":
             return self._hide(step)
-        elif node.op_type == "Tanh" and not self.softcap and not self.terms:
+        if node.op_type == "Tanh" and not self.softcap and not self.terms:
             self.softcap = 1.0
-        elif node.op_type in ("Cast", "CastLike"):
+            return None
+        if node.op_type in ("Cast", "CastLike"):
             return Declined("the scores are rounded to another dtype before the softmax")
-        else:
-            return _lacking(step, "before")
-        return None
+        return _lacking(step, "before")
 
     def read_after_softmax(self, step: Step, dtype: ir.DataType | None) -> Declined | None:
         """`dtype` is that of the value."""
@@ -100,21 +103,22 @@ class Scores:
         self.nan_to_zero = True
         return None
 
-    def find_causal_mask(self) -> None:
+    def with_causal_mask(self, frame: Frame) -> Scores:
         """The operator adds it last and at full size, so no Where may follow and nothing may widen it."""
         for each in *self.terms, *self.factors:
             if masks.widens(known_shape(each.value)[-2:], self.shapes[each.stage][-2:]):
-                return
-        for name in ("second_bias",) if self.mask else ("second_bias", "bias"):
-            term = getattr(self, name)
-            if (
-                term
-                and term.times > 0
-                and (corner := masks.causal_corner(term.value, self.shapes[term.stage]))
-            ):
-                self.causal = corner
-                setattr(self, name, None)
-                return
+                return self
+        if corner := self._causal_corner(self.second_bias, frame):
+            return replace(self, causal=corner, second_bias=None)
+        if not self.mask and (corner := self._causal_corner(self.bias, frame)):
+            return replace(self, causal=corner, bias=None)
+        return self
+
+    def _causal_corner(self, bias: Term | None, frame: Frame) -> str | None:
+        # On scores that are reshaped to other matrices, a triangle is none over the queries and keys.
+        if bias is None or bias.times < 0 or not frame.keeps_matrices(self.shapes[bias.stage]):
+            return None
+        return masks.causal_corner(bias.value, self.shapes[bias.stage])
 
     def _passes_on(self, step: Step) -> bool:
         if step.node.op_type == "Dropout":
@@ -130,15 +134,20 @@ class Scores:
     def _term(self, value: ir.Value, times: float = 1.0) -> Term:
         return Term(masks.before_expanding(value, self.shapes[-1]), len(self.shapes) - 1, times)
 
-    def _multiply(self, number: float) -> None:
+    def _multiply(self, number: float) -> Declined | None:
+        # Two steps can take the lowest float to -inf, where their parts, scaled one by one, stay finite.
+        if self.second_bias or (self.bias and abs(self.bias.times) != 1):
+            return Declined(
+                "a scale follows a bias and another scale, mask or bias", "scale the scores first"
+            )
         self.scale *= number
         self.softcap *= abs(number)
         if self.mask:
-            self.mask_value *= number
+            with np.errstate(over="ignore"):
+                self.mask_value = float(np.float32(self.mask_value * number))
         if self.bias:
             self.bias = replace(self.bias, times=self.bias.times * number)
-        if self.second_bias:
-            self.second_bias = replace(self.second_bias, times=self.second_bias.times * number)
+        return None
 
     def _multiply_at_run_time(self, factor: Term) -> Declined | None:
         if self.softcap or self.terms:

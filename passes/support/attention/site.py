@@ -119,7 +119,6 @@ def read(product: ir.Node, before: list[Step], after: list[Step]) -> Site | Decl
     for step in after:
         if declined := scores.read_after_softmax(step, dtype_of(last.other)):
             return declined
-    scores.find_causal_mask()
     first, second = _first_product(product), _second_product(last, transpose.node if transpose else None)
     if isinstance(first, Declined):
         return first

@@ -24,8 +24,8 @@ def _unsupported(node: ir.Node) -> Declined | None:
         return Declined("Attention takes no key length for each batch entry")
     if any(node.attributes.get_int(f"{side}_window_size", -1) != -1 for side in ("left", "right")):
         return Declined("Attention has no sliding window", "pass the window as a mask")
-    if node.attributes.get_float("softcap", 0.0) < 0 or node.attributes.get_float("scale") == 0:
-        return Declined("runtimes differ on a negative cap and on a scale of 0")
+    if node.attributes.get_float("softcap", 0.0) < 0 or node.attributes.get_float("scale", 1.0) <= 0:
+        return Declined("runtimes differ on a negative cap and on a scale that is not positive")
     if node.attributes.get_int("softmax_precision") == ir.DataType.DOUBLE:
         return Declined("the softmax is in float64")
     for role, index in ("the query", 0), ("the key", 1), ("the value", 2), ("the past", 4), ("the past", 5):
