@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Collection
+from collections.abc import Collection, MutableMapping
 
 import onnx_ir as ir
 
@@ -58,7 +58,7 @@ def _is_formula(dim: Dim) -> bool:
     return kind in ("number", "named", "sum", "product", "divide") and all(map(_is_formula, operands))
 
 
-def with_meanings(stored: Facts, inferred: Facts, meanings: dict[Dim, Dim]) -> Facts:
+def with_meanings(stored: Facts, inferred: Facts, meanings: MutableMapping[Dim, Dim]) -> Facts:
     """The declaration, in which a name that was first given to a formula stands for that formula.
 
     PyTorch declares `width // 14` by a name, but computes it in the targets of its Reshapes.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections import Counter
+from collections import ChainMap, Counter
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -115,7 +115,7 @@ class _Walk:
 
     walks: Counter[ir.Graph] = dataclasses.field(default_factory=Counter)
     # What each declared name stands for.
-    meanings: dict[dims.Dim, dims.Dim] = dataclasses.field(default_factory=dict)
+    meanings: ChainMap[dims.Dim, dims.Dim] = dataclasses.field(default_factory=ChainMap)
 
     def graph(self, graph: ir.Graph, inputs: Sequence[Facts]) -> list[Facts]:
         self.walks[graph] += 1
@@ -126,10 +126,15 @@ class _Walk:
         for value in graph.initializers.values():
             if value.const_value is not None and not value.is_graph_input():
                 set_facts(value, Facts.of_tensor(value.const_value))
-        for index, value in enumerate(graph.inputs):
-            self._record(value, inputs[index] if index < len(inputs) else UNKNOWN, ())
-        for node in graph:
-            self.node(node)
+        # Two branches may use one name for different sizes, and only one of them runs.
+        self.meanings = self.meanings.new_child()
+        try:
+            for index, value in enumerate(graph.inputs):
+                self._record(value, inputs[index] if index < len(inputs) else UNKNOWN, ())
+            for node in graph:
+                self.node(node)
+        finally:
+            self.meanings = self.meanings.parents
         return [facts_of(value) for value in graph.outputs]
 
     def node(self, node: ir.Node) -> None:
