@@ -38,10 +38,10 @@ test-oldest: $(VENV)/.test $(OLD_DTYPES)
 test-distributed: $(VENV)/.test $(VENV)/.mpi $(OLD_DTYPES)
 	PYTHONPATH=$(abspath $(OLD_DTYPES)) tests/isolated.sh $(BIN)/python -m pytest -q -m "distributed and not pretrained" tests/sharding
 
-# The model is fetched first, since the test itself has no network.
+# The models are fetched first, since the tests themselves have no network.
 test-pretrained: $(VENV)/.test $(VENV)/.mpi $(VENV)/.export
-	$(BIN)/python -c "from opfuse.models import causal_lm; causal_lm.load('distilbert/distilgpt2')"
-	HF_HUB_OFFLINE=1 tests/isolated.sh $(BIN)/python -m pytest -q -m pretrained tests/sharding
+	$(BIN)/python -c "from opfuse.models import causal_lm; causal_lm.load('distilbert/distilgpt2'); causal_lm.load('HuggingFaceTB/SmolLM2-135M-Instruct')"
+	HF_HUB_OFFLINE=1 tests/isolated.sh $(BIN)/python -m pytest -q -m pretrained tests/sharding tests/cli
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

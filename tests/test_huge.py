@@ -1,4 +1,4 @@
-"""More than 2^31 elements. Run with `pytest -m huge`; it needs 5 GB of memory."""
+"""More than 2^31 elements. Run with `pytest -m huge`; it needs 10 GB of memory."""
 
 import numpy as np
 import pytest
@@ -41,3 +41,39 @@ def test_attention_on_keys_beyond_the_limit(queries):
     query = np.ones((1, 1, queries, 512), np.float16)
     [y] = run_node("native", "Attention", [query, cache, cache], [np.float16])
     np.testing.assert_array_equal(y[0, 0, -1], cache[0, 0, -1])
+
+
+def tall(width, seed=None):
+    """Rows of zeros up to element 2^31, and three of numbers behind it."""
+    rows = np.zeros(((1 << 31) // width + 4, width), np.float16)
+    rows[-3:] = normal(3, width, seed=seed)
+    return rows
+
+
+@pytest.mark.parametrize("op_type", ["RmsNorm", "AddRmsNorm"])
+def test_norms(op_type):
+    x, gamma = tall(512), normal(512, dtype=np.float16)
+    terms = [x, x] if op_type == "AddRmsNorm" else [x]
+    outputs = [np.float16, np.float32, np.float16][: len(terms) + 1]
+    y, rstd, *_ = run_node("native", op_type, [*terms, gamma], outputs)
+    total = x[-3:].astype(float) * len(terms)
+    factor = (np.mean(total**2, 1, keepdims=True) + 1e-6) ** -0.5
+    np.testing.assert_allclose(rstd[-3:], factor, rtol=1e-5)
+    np.testing.assert_allclose(y[-3:], total * factor * gamma, rtol=1e-3, atol=1e-6)
+
+
+def test_a_rotation_with_tables_as_large_as_x():
+    x, cos, sin = (tall(512, seed) for seed in range(3))
+    [y] = run_node("native", "RotaryPositionEmbedding", [x, cos, sin], [np.float16])
+    rows = x[-3:].astype(float)
+    turned = np.concatenate([-rows[:, 256:], rows[:, :256]], 1)
+    np.testing.assert_allclose(y[-3:], rows * cos[-3:] + turned * sin[-3:], rtol=1e-3, atol=1e-6)
+
+
+@pytest.mark.parametrize(("width", "inputs"), [(512, 1), (32, 1), (512, 2)])
+def test_gates(width, inputs):
+    """Long halves, short halves and two tensors each have a loop, which GeGluV2 shares."""
+    parts = [tall(width, seed) for seed in range(inputs)]
+    [y] = run_node("native", "SwiGlu", parts, [np.float16])
+    gate, linear = np.split(np.concatenate([each[-3:] for each in parts], 1).astype(float), 2, 1)
+    np.testing.assert_allclose(y[-3:], gate / (1 + np.exp(-gate)) * linear, rtol=1e-3, atol=1e-6)
