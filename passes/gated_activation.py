@@ -60,11 +60,9 @@ def _start(node: ir.Node, piece: ir.Value, axis: int) -> dims.Dim | None:
         split = graphs.producer(node.inputs[0], "SplitToSequence")
         length = views.scalar(graphs.optional_operand(split, 1)) if split else None
         index = views.scalar(node.inputs[1])
-        return (
-            int(length * index)
-            if length == known_shape(piece)[axis] and length and index is not None
-            else None
-        )
+        if not length or length != known_shape(piece)[axis] or index is None:
+            return None
+        return int(length * index)
     if node.op_type == "Split":
         return sum(known_shape(each)[axis] for each in node.outputs[: piece.index()])
     try:
@@ -96,10 +94,9 @@ def _half(value: ir.Value) -> _Half | None:
 
 
 def _shape_objection(site: Gated) -> Declined | None:
-    if declined := decline_unless_float(site.gate, "the gate") or decline_unless_float(
-        site.linear, "its factor"
-    ):
-        return declined
+    for value, role in (site.gate, "the gate"), (site.linear, "its factor"):
+        if declined := decline_unless_float(value, role):
+            return declined
     for axis, (a, b) in enumerate(zip(known_shape(site.gate), known_shape(site.linear), strict=False)):
         if a != b:
             return Declined(

@@ -1,4 +1,4 @@
-"""x / sqrt(mean(x * x) + epsilon) * weight, and the Add of a residual connection before it."""
+"""x / sqrt(mean(x * x) + epsilon) * weight, over x's last axes."""
 
 import math
 
@@ -14,7 +14,6 @@ from opfuse.core.patterns import Match, Pattern, Var, op, through, views
 from opfuse.core.patterns.settings import axes_from_end, setting
 from opfuse.core.rules import Declined, Replacement, decline_unless_float, other_reader, rule, without
 from opfuse.custom_ops.rms_norm import RMS_NORM
-from opfuse.passes.add_rms_norm import RESIDUAL, fuse_residual
 
 _FIX_THE_SIZE = "fix the size of the normalised axes with --dim"
 
@@ -22,10 +21,10 @@ _FIX_THE_SIZE = "fix the size of the normalised axes with --dim"
 def _narrowed(value: ir.Value) -> ir.Value | None:
     """Steps over a Cast from float32 to 16 bits."""
     node = graphs.producer(value, "Cast", "CastLike")
-    source = None if node is None else graphs.operand(node, 0)
-    return (
-        source if source and dtype_of(source) == FLOAT32 and dtype_of(value) in (FLOAT16, BFLOAT16) else None
-    )
+    if node is None or dtype_of(value) not in (FLOAT16, BFLOAT16):
+        return None
+    source = graphs.operand(node, 0)
+    return source if dtype_of(source) == FLOAT32 else None
 
 
 def _reshaped(pattern: Pattern) -> Pattern:
@@ -54,13 +53,14 @@ _SPELLED_OUT = (
     | op.Mul(_FACTOR, _NUMERATOR)
     | op.Mul((_FACTOR * Var("weight")).named("weighted"), _X)
 ).where(lambda match: not _is_centred(match["x"]))
-PATTERN = _SPELLED_OUT | op.RMSNormalization(Var("x"), Var("weight")).named("standard") | RESIDUAL
+PATTERN = _SPELLED_OUT | op.RMSNormalization(Var("x"), Var("weight")).named("standard")
 
 
 def _only_reader(value: ir.Value) -> ir.Node | None:
-    readers = [node for node in graphs.readers(value) if not graphs.is_op(node, "Shape")][:1]
-    is_alone = readers and readers[0].graph is value.graph and not other_reader(value, readers)
-    return readers[0] if is_alone else None
+    reader = next((node for node in graphs.readers(value) if not graphs.is_op(node, "Shape")), None)
+    if reader is None or reader.graph is not value.graph or other_reader(value, [reader]):
+        return None
+    return reader
 
 
 def _casts_after(value: ir.Value) -> list[ir.Value]:
@@ -154,9 +154,7 @@ def _gamma(b: Builder, weight: ir.Value | None, x: ir.Value, row: Shape) -> ir.V
 
 @rule("rms-norm", PATTERN)
 def fuse_rms_norm(match: Match, b: Builder) -> Replacement | Declined:
-    """A division by the root mean square becomes RmsNorm, and with a residual's Add before it AddRmsNorm."""
-    if "sum" in match:
-        return fuse_residual(match, b)
+    """A division by the root mean square becomes RmsNorm."""
     if declined := decline_unless_float(match["x"], "x") or decline_unless_float(match.result, "the result"):
         return declined
     shape, count, epsilon = known_shape(match["x"]), _row_rank(match), _epsilon(match)

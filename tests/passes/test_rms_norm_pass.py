@@ -111,3 +111,9 @@ def test_near_misses(nodes, reason):
 def test_a_layer_normalisation_is_no_site():
     nodes = f"mean = ReduceMean<axes=[-1]>(a) x = Sub(a, mean) {NORM}"
     assert declined(graph(nodes, "float[B, T, 8] a"), passes="rms-norm") == ""
+
+
+def test_each_pass_counts_a_norm_once():
+    original = graph(f"x = Add(a, a) {NORM}", "float[B, T, 8] a")
+    assert [each.rule for each in fuse(original, {"a": X}).report.fused] == ["rms-norm", "add-rms-norm"]
+    assert operators(fuse(original, {"a": X}, skip="add-rms-norm").model) == {"Add": 1, "RmsNorm": 1}
