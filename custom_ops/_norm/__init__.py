@@ -36,7 +36,6 @@ def infer(x: Facts, gamma: Facts, **_: float) -> list[Shape | None]:
 
 
 def limits_on_310p(x: Facts, *others: Facts, **_: float) -> None:
-    require(others[-1].dtype == x.dtype, "a norm's gamma must have x's dtype")
     width = x.shape[-1] if x.shape else None
     require(
         isinstance(width, int) and x.dtype and width * x.dtype.itemsize >= _FEWEST_BYTES_ON_310P,

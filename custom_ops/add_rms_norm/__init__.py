@@ -10,7 +10,6 @@ from opfuse.core.graph.dims import Shape
 from opfuse.core.graph.facts import FLOAT32, Array, Facts, dtype_of
 from opfuse.core.operators.operator import Case, Operand, Operator, register, require
 from opfuse.custom_ops import _norm as norm
-from opfuse.custom_ops._norm import compute as normalised
 from opfuse.custom_ops.rms_norm import RMS_NORM
 
 
@@ -29,7 +28,7 @@ def body(b: Builder, x1: ir.Value, x2: ir.Value, gamma: ir.Value, *, epsilon: fl
 
 def compute(x1: Array, x2: Array, gamma: Array, *, epsilon: float) -> list[Array]:
     x = (x1.astype(np.float32) + x2.astype(np.float32)).astype(x1.dtype)
-    return [*normalised(x, gamma, epsilon=epsilon), x]
+    return [*norm.compute(x, gamma, epsilon=epsilon), x]
 
 
 def bprop(

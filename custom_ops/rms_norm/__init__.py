@@ -4,13 +4,17 @@ import onnx_ir as ir
 
 from opfuse.chip_families import Family
 from opfuse.core.building.builder import Builder
-from opfuse.core.graph.facts import FLOAT32, FLOAT_TYPES, Facts, dtype_of
-from opfuse.core.operators.operator import Case, Operand, Operator, register, require
+from opfuse.core.graph.facts import FLOAT32, FLOAT_TYPES, dtype_of
+from opfuse.core.operators.operator import Case, Operand, Operator, register
 from opfuse.custom_ops import _norm as norm
 
 
-def chip_limits(x: Facts, gamma: Facts, **_: float) -> None:
-    require(gamma.dtype in (x.dtype, FLOAT32), "RmsNorm's gamma must have x's dtype or be float32")
+def chip_dtype_clash(family: Family, x: ir.DataType, gamma: ir.DataType) -> str | None:
+    if gamma == x:
+        return None
+    if family is Family.INFERENCE:
+        return "RmsNorm's gamma must have x's dtype"
+    return None if gamma == FLOAT32 else "RmsNorm's gamma must have x's dtype or be float32"
 
 
 def bprop(
@@ -30,7 +34,7 @@ RMS_NORM = register(
         types={"T": FLOAT_TYPES, "G": FLOAT_TYPES},
         chips=norm.chips("T", "G"),
         family_limits={Family.INFERENCE: norm.limits_on_310p},
-        chip_limits=chip_limits,
+        chip_dtype_clash=chip_dtype_clash,
         infer=norm.infer,
         body=norm.body,
         compute=norm.compute,

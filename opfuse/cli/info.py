@@ -25,7 +25,7 @@ def _versions() -> str:
 
 def _operators(chip: Chip) -> str:
     def floats(name: str) -> str:
-        dtypes = itertools.chain(*chip.dtypes(OPERATORS[name]).values())
+        dtypes = dict.fromkeys(itertools.chain(*chip.dtypes(OPERATORS[name]).values()))  # each once
         return ", ".join(dtype_name(dtype) for dtype in dtypes if dtype.is_floating_point())
 
     return (

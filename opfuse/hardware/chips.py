@@ -49,6 +49,7 @@ class Chip:
             {slot: (dtypes[index], layout[index]) for index, slot in enumerate(slots) if not slot.cpu_only}
             for layout in layouts
             for dtypes in operator.combinations(self.dtypes(operator))
+            if not operator.dtype_clash(self.family, dtypes[: len(operator.inputs)])
         ]
 
     def lacks(self, operator: Operator) -> str | None:

@@ -1,5 +1,7 @@
 """RmsNorm and AddRmsNorm, against float64 NumPy."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -100,3 +102,22 @@ def test_limits_of_the_chips(chip, width, gamma_type, is_refused):
         Facts.of_array(normal(width, dtype=gamma_type)),
     ]
     assert bool(CHIPS[chip].refusal(RMS_NORM, inputs, {"epsilon": 1e-6})) == is_refused
+
+
+@pytest.mark.parametrize(
+    ("chip", "mixed"),
+    [("Ascend910B3", [("FLOAT16", "FLOAT"), ("BFLOAT16", "FLOAT")]), ("Ascend310P3", [])],
+)
+def test_a_chip_lists_only_the_dtypes_that_go_together(chip, mixed):
+    pairs = [
+        tuple(each[slot][0].name for slot in RMS_NORM.inputs) for each in CHIPS[chip].combinations(RMS_NORM)
+    ]
+    assert [(x, gamma) for x, gamma in pairs if x != gamma] == mixed
+    assert ("FLOAT16", "FLOAT16") in pairs
+
+
+def test_info_names_each_dtype_once(cli, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "300")
+    listed = re.findall(r" RmsNorm: (.*\S)", cli("info").out)
+    assert "float32, float16" in listed
+    assert all(each.count("float32") == 1 for each in listed)

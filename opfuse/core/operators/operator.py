@@ -126,6 +126,8 @@ class Operator:
     chip_nodes: Callable[..., Any] | None = None
     # (Builder, values) -> the inputs of an equal call without the cpu_only ones. A chip's model gets that call.
     chip_inputs: Callable[..., Any] | None = None
+    # Where not all dtypes go together on a chip: (Family, each input's dtype) -> why these do not, or None.
+    chip_dtype_clash: Callable[..., str | None] | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "has_kernel", self.built_in and self.has_kernel is not False)
@@ -141,10 +143,19 @@ class Operator:
         """The results of one of the record's functions. An exception in it names the operator."""
         return self._guarded(part, getattr(self, part), *operands, **attributes)
 
+    def dtype_clash(self, family: Family, inputs: Sequence[ir.DataType | None]) -> str | None:
+        """Why these chips do not take the inputs' dtypes together, if they do not."""
+        reason: str | None = (
+            self.call("chip_dtype_clash", family, *inputs)[0] if self.chip_dtype_clash else None
+        )
+        return reason
+
     def check_limits(
         self, family: Family, inputs: Sequence[Facts | None], attributes: Mapping[str, Any]
     ) -> None:
         """Raises IllegalOperandsError if the call breaks a limit of these chips."""
+        if clash := self.dtype_clash(family, [each.dtype if each else None for each in inputs]):
+            raise IllegalOperandsError(clash)
         for part, limits in (
             ("chip_limits", self.chip_limits),
             ("family_limits", self.family_limits.get(family)),
