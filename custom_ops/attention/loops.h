@@ -57,15 +57,15 @@ struct Span {
 constexpr int64_t kMaxPanels = 4;
 
 // Rows in working memory are whole vectors long. One more keeps them out of each other's cache sets.
-constexpr int64_t padded_row(int64_t size) { return (size + 15) / 16 * 16 + 16; }
+static constexpr int64_t padded_row(int64_t size) { return (size + 15) / 16 * 16 + 16; }
 
 // Floats of working memory, for a task of that many tiles of queries.
-constexpr int64_t attention_scratch(int64_t panels, int64_t head_size, int64_t value_size) {
+static constexpr int64_t attention_scratch(int64_t panels, int64_t head_size, int64_t value_size) {
   return kTile * (3 * kTile + (panels + 1) * (padded_row(head_size) + padded_row(value_size)));
 }
 
 // Floats that hold one query's state after some keys: the sum of weighted values, the maximum, and the weights' sum.
-constexpr int64_t partial_size(int64_t value_size) { return padded_row(value_size); }
+static constexpr int64_t partial_size(int64_t value_size) { return padded_row(value_size); }
 
 struct AttentionLoops {
   // Summarises the tiles that hold these rows. With `may_give_up`, a bias that hides nothing is not read whole.

@@ -1,4 +1,3 @@
-import dataclasses
 import json
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -112,7 +111,7 @@ def test_an_exception_in_a_python_op_is_an_ordinary_error(monkeypatch, error):
 
     session = opfuse.InferenceSession(FUSED, backend="python")
     with monkeypatch.context() as patch:
-        patch.setitem(OPERATORS, "Scale", dataclasses.replace(OPERATORS["Scale"], compute=fail))
+        patch.setitem(vars(OPERATORS["Scale"]), "compute", fail)  # the record is frozen
         with pytest.raises(Exception, match=f"{type(error).__name__}: on purpose"):
             session.run(None, X)
     assert_close(session.run(None, X)[0], EXPECTED)
