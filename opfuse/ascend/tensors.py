@@ -1,6 +1,6 @@
 """The dtype and shape of each fused node's tensors, for given input sizes."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -16,8 +16,10 @@ from opfuse.hardware.forms import ChipForm
 
 DYNAMIC = -1
 
-# A size, or a range (low, high) in which a high of -1 is unbounded.
-Size = int | tuple[int, int]
+# A size; a range (low, high), in which a high of -1 is unbounded; or gears, the only sizes that will be used.
+Size = int | tuple[int, int] | list[int] | Set[int]
+# The same, in one spelling each.
+CheckedSize = int | tuple[int, int] | frozenset[int]
 
 
 @dataclass(frozen=True)
@@ -71,25 +73,40 @@ def _spec(fused: FusedNode, exact: Facts, low: Facts, high: Facts, *, may_be_emp
     return TensorSpec(exact.dtype, shape, tuple(ranges))
 
 
-def _check_size(name: str, size: Size) -> None:
+def _gears(name: str, sizes: list[int] | Set[int]) -> frozenset[int]:
+    if not all(isinstance(each, int) and each >= 1 for each in sizes):
+        raise OpfuseError(f"each gear of the dimension '{name}' must be a size of 1 or more, not {sizes!r}")
+    if len(set(sizes)) < 2:
+        raise OpfuseError(f"the dimension '{name}' needs at least two different gears, or else one size")
+    return frozenset(sizes)
+
+
+def checked_size(name: str, size: Size) -> CheckedSize:
+    """A list of two is a range, as JSON spells one, so two gears have to be a set."""
+    if isinstance(size, Set) or (isinstance(size, list) and len(size) != 2):
+        return _gears(name, size)
     match size:
         case int(fixed) if fixed >= 1:
-            return
+            return fixed
         case (int(low), int(high)) if low >= 0 and (high == DYNAMIC or high >= max(low, 1)):
-            return
+            return low, high
     raise OpfuseError(
-        f"the dimension '{name}' needs a size of 1 or more, or a range (low, high) from 0 up, not {size!r}"
+        f"the dimension '{name}' needs a size of 1 or more, or a range (low, high) from 0 up, "
+        f"or a set of gears, not {size!r}"
     )
+
+
+def _span(size: CheckedSize) -> int | tuple[int, int]:
+    return (min(size), max(size)) if isinstance(size, frozenset) else size
 
 
 def node_specs(model: ir.Model, sizes: Mapping[str, Size], chip: Chip | None = None) -> list[NodeSpec]:
     """Derived dimensions such as batch*seq get their range by inferring the model at both ends of it.
 
-    With a chip, which must run every node, each is in the form that it has there.
+    Gears count as the range that they span. With a chip, which must run every node, each is in the form that it has there.
     """
     interface.check_dimension_names(model, sizes)
-    for name, size in sizes.items():
-        _check_size(name, size)
+    spans = {name: _span(checked_size(name, size)) for name, size in sizes.items()}
     nodes = fused_nodes(model.graph)
     for fused in nodes:  # a chip needs room for a required output even where the model leaves it out
         given, required = len(fused.node.outputs), sum(not slot.optional for slot in fused.operator.outputs)
@@ -101,8 +118,8 @@ def node_specs(model: ir.Model, sizes: Mapping[str, Size], chip: Chip | None = N
     }
     calls = [forms[fused.node].call if fused.node in forms else fused for fused in nodes]
     values = [value for fused in calls for value in (*fused.inputs, *fused.node.outputs) if value is not None]
-    fixed = {name: size for name, size in sizes.items() if isinstance(size, int)}
-    ranged = {name: size for name, size in sizes.items() if not isinstance(size, int)}
+    fixed = {name: size for name, size in spans.items() if isinstance(size, int)}
+    ranged = {name: size for name, size in spans.items() if not isinstance(size, int)}
     lows = {name: low for name, (low, _) in ranged.items()}
     highs = {name: high for name, (_, high) in ranged.items() if high != DYNAMIC}
 

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 import opfuse
+from opfuse.ascend.tensors import CheckedSize, checked_size
 from opfuse.errors import OpfuseError
 
 Model = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file.", show_default=False)]
@@ -58,19 +59,27 @@ Plugins = Annotated[
 ]
 
 
-def parse_dims(options: list[str] | None) -> dict[str, int | tuple[int, int]]:
-    """`NAME=N` or `NAME=LOW:HIGH`, where a HIGH of -1 or nothing is unbounded."""
-    sizes: dict[str, int | tuple[int, int]] = {}
-    for option in options or ():
-        found = re.fullmatch(r"\s*(.+?)\s*=\s*([0-9]{1,18})\s*(?:(:)\s*(-1|[0-9]{0,18}))?\s*", option)
-        if found is None:
-            raise OpfuseError(f"--dim {option}: write NAME=N or NAME=LOW:HIGH, as in batch=8 or seq=1:512")
-        name, low, high = found[1], int(found[2]), int(found[4] or -1)
-        if 0 <= high < low or (low < 1 and (not found[3] or high == 0)):
-            raise OpfuseError(
-                f"--dim {option}: a size is 1 or more, though a range may start at 0, and LOW must not exceed HIGH"
-            )
-        size = (low, high) if found[3] and low != high else low
+def _parse_dim(option: str) -> tuple[str, CheckedSize]:
+    if found := re.fullmatch(r"\s*(.+?)\s*=((?:\s*[0-9]{1,18}\s*,)+\s*[0-9]{1,18})\s*", option):
+        return found[1], checked_size(found[1], {int(gear) for gear in found[2].split(",")})
+    found = re.fullmatch(r"\s*(.+?)\s*=\s*([0-9]{1,18})\s*(?:(:)\s*(-1|[0-9]{0,18}))?\s*", option)
+    if found is None:
+        raise OpfuseError(
+            f"--dim {option}: write NAME=N or NAME=LOW:HIGH or NAME=A,B,C, "
+            "as in batch=8, seq=1:512 or seq=64,128,256"
+        )
+    name, low, high = found[1], int(found[2]), int(found[4] or -1)
+    if 0 <= high < low or (low < 1 and (not found[3] or high == 0)):
+        raise OpfuseError(
+            f"--dim {option}: a size is 1 or more, though a range may start at 0, and LOW must not exceed HIGH"
+        )
+    return name, (low, high) if found[3] and low != high else low
+
+
+def parse_dims(options: list[str] | None) -> dict[str, CheckedSize]:
+    """`NAME=N`, the gears `NAME=A,B,C`, or `NAME=LOW:HIGH`, where a HIGH of -1 or nothing is unbounded."""
+    sizes: dict[str, CheckedSize] = {}
+    for name, size in map(_parse_dim, options or ()):
         if sizes.setdefault(name, size) != size:
             raise OpfuseError(f"--dim {name} is given twice, with different sizes")
     return sizes
@@ -80,6 +89,7 @@ def parse_sizes(options: list[str] | None) -> dict[str, int]:
     sizes = {}
     for name, size in parse_dims(options).items():
         if not isinstance(size, int):
-            raise OpfuseError(f"--dim {name}: only `opfuse atc` takes a range; write {name}=N")
+            kind = "a range" if isinstance(size, tuple) else "a list of sizes"
+            raise OpfuseError(f"--dim {name}: only `opfuse atc` takes {kind}; write {name}=N")
         sizes[name] = size
     return sizes
