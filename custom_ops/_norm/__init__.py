@@ -13,6 +13,8 @@ from opfuse.core.operators.operator import Attribute, require
 
 MAX_RANK = 8
 EPSILON = Attribute("epsilon", 1e-6)
+# What ATC's own plugins take, whatever the node says.
+NPU_EPSILON = 1e-6
 _FEWEST_BYTES_ON_310P = 32
 
 
@@ -41,6 +43,11 @@ def limits_on_310p(x: Facts, *others: Facts, **_: float) -> None:
         isinstance(width, int) and x.dtype and width * x.dtype.itemsize >= _FEWEST_BYTES_ON_310P,
         f"a norm's last axis must be proven to hold {_FEWEST_BYTES_ON_310P} bytes or more",
     )
+
+
+def is_npu_epsilon(epsilon: float) -> bool:
+    """A stored attribute is float32."""
+    return bool(np.float32(epsilon) == np.float32(NPU_EPSILON))
 
 
 def compute(x: Array, gamma: Array, *, epsilon: float) -> list[Array]:

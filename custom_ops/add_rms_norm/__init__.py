@@ -7,10 +7,12 @@ from opfuse.chip_families import Family
 from opfuse.core.building.builder import Builder
 from opfuse.core.graph import dims
 from opfuse.core.graph.dims import Shape
-from opfuse.core.graph.facts import FLOAT32, Array, Facts, dtype_of
+from opfuse.core.graph.facts import BFLOAT16, FLOAT32, Array, Facts, dtype_of
+from opfuse.core.operators.npu_plugin import NpuPlugin, Setting
 from opfuse.core.operators.operator import Case, Operand, Operator, register, require
 from opfuse.custom_ops import _norm as norm
 from opfuse.custom_ops.rms_norm import RMS_NORM
+from opfuse.custom_ops.rms_norm import npu_nodes as npu_norm
 
 
 def infer(x1: Facts, x2: Facts, gamma: Facts, **_: float) -> list[Shape | None]:
@@ -21,8 +23,12 @@ def infer(x1: Facts, x2: Facts, gamma: Facts, **_: float) -> list[Shape | None]:
     return [*norm.infer(x1, gamma), x1.shape]
 
 
+def _sum(b: Builder, x1: ir.Value, x2: ir.Value) -> ir.Value:
+    return b.cast(b.Add(b.cast(x1, FLOAT32), b.cast(x2, FLOAT32)), dtype_of(x1))
+
+
 def body(b: Builder, x1: ir.Value, x2: ir.Value, gamma: ir.Value, *, epsilon: float) -> list[ir.Value]:
-    x = b.cast(b.Add(b.cast(x1, FLOAT32), b.cast(x2, FLOAT32)), dtype_of(x1))
+    x = _sum(b, x1, x2)
     return [*norm.body(b, x, gamma, epsilon=epsilon), x]
 
 
@@ -52,6 +58,17 @@ def bprop(
     return [of_sum, of_sum, of_gamma]
 
 
+def npu_nodes(
+    b: Builder, setting: Setting, x1: ir.Value, x2: ir.Value, gamma: ir.Value, *, epsilon: float
+) -> list[ir.Value]:
+    """The sum is a node of its own where the plugin's fixed epsilon or a 310P's invalid rstd would show."""
+    lacks_rstd = setting.family is Family.INFERENCE and "rstd" in setting.read_outputs
+    if norm.is_npu_epsilon(epsilon) and not lacks_rstd:
+        return list(b.fused(ADD_RMS_NORM, x1, x2, gamma))
+    x = _sum(b, x1, x2) if dtype_of(x1) == BFLOAT16 else b.Add(x1, x2)
+    return [*npu_norm(b, setting, x, gamma, epsilon=epsilon), x]
+
+
 ADD_RMS_NORM = register(
     Operator(
         name="AddRmsNorm",
@@ -67,6 +84,7 @@ ADD_RMS_NORM = register(
         bprop=bprop,
         built_in=True,
         has_graph_prototype=True,
+        npu_plugin=NpuPlugin("NPUAddRmsNorm", nodes=npu_nodes),
         aclnn_types={"epsilon": "double"},
         cases=(
             Case([(2, 3, 20), (2, 3, 20), (20,)]),

@@ -7,8 +7,10 @@ import onnx_ir as ir
 
 from opfuse.chip_families import Family
 from opfuse.core.building.builder import Builder
+from opfuse.core.graph import graphs
 from opfuse.core.graph.dims import Shape
-from opfuse.core.graph.facts import FLOAT32, Array, Facts, dtype_of
+from opfuse.core.graph.facts import FLOAT32, Array, Facts, dtype_of, known_shape, shape_of
+from opfuse.core.operators.npu_plugin import NpuPlugin, Setting
 from opfuse.core.operators.operator import Attribute, Case, Operand, Operator, register, require
 from opfuse.custom_ops._gate import CHIPS, INPUTS, array_halves, halves, joined, shape_of_half
 
@@ -64,6 +66,38 @@ def compute(x: Array, right: Array | None, *, dim: int, approximate: int, activa
     return [(gelu * linear).astype(x.dtype), gelu.astype(x.dtype)]
 
 
+def _joined_halves(x: ir.Value) -> list[ir.Value] | None:
+    """The two halves of the last axis, if a Concat has just joined them."""
+    concat = graphs.producer(x, "Concat")
+    if concat is None or concat.attributes.get_int("axis") not in (-1, len(known_shape(x)) - 1):
+        return None
+    parts = [graphs.operand(concat, index) for index in range(len(concat.inputs))]
+    shapes = [shape_of(part) for part in parts]
+    return parts if len(parts) == 2 and shapes[0] is not None and shapes[0] == shapes[1] else None
+
+
+def npu_nodes(
+    b: Builder,
+    _: Setting,
+    x: ir.Value,
+    right: ir.Value | None,
+    *,
+    dim: int,
+    approximate: int,
+    activate_left: bool,
+) -> list[ir.Value]:
+    """ATC's plugin reads no attribute, so the node must have the defaults."""
+    last = len(known_shape(x)) - 1
+    require(approximate == 1, "NPUGeglu has only the tanh form of GELU")
+    require(dim in (-1, last), "NPUGeglu halves only the last axis")
+    if right is not None:
+        x = b.Concat(x, right, axis=last)
+    if activate_left:
+        first, second = _joined_halves(x) or halves(b, x, None, dim)
+        x = b.Concat(second, first, axis=last)
+    return list(b.fused(GE_GLU, x))
+
+
 GE_GLU = register(
     Operator(
         name="GeGluV2",
@@ -78,6 +112,7 @@ GE_GLU = register(
         min_opset=9,
         built_in=True,
         has_graph_prototype=True,
+        npu_plugin=NpuPlugin("NPUGeglu", nodes=npu_nodes),
         chip_limits=chip_limits,
         family_limits={Family.INFERENCE: limits_on_310p},
         chip_inputs=joined,

@@ -12,7 +12,7 @@ from opfuse.core.graph import dims
 from opfuse.core.graph.dims import Shape
 from opfuse.core.graph.facts import BOOL, FLOAT32, FLOAT_TYPES, INT64, UINT8, Array, Facts
 from opfuse.core.operators.operator import Attribute, Case, Operand, Operator, register, require
-from opfuse.custom_ops.prompt_flash_attention import ascend
+from opfuse.custom_ops.prompt_flash_attention import ascend, npu
 from opfuse.custom_ops.prompt_flash_attention.body import body
 from opfuse.custom_ops.prompt_flash_attention.settings import (
     BAND,
@@ -180,6 +180,7 @@ PROMPT_FLASH_ATTENTION = register(
         chip_limits=ascend.chip_limits,
         family_limits=ascend.FAMILY_LIMITS,
         has_graph_prototype=True,
+        npu_plugin=npu.PLUGIN,
         aclnn_name="aclnnPromptFlashAttentionV3",
         aclnn_types=ascend.ACLNN_TYPES,
         infer=infer,

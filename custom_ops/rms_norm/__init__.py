@@ -1,11 +1,14 @@
 """RmsNorm: `y = x * rstd * gamma`, where `rstd = 1 / sqrt(mean(x * x) + epsilon)` over gamma's axes."""
 
+import math
+
 import onnx_ir as ir
 
 from opfuse.chip_families import Family
 from opfuse.core.building.builder import Builder
 from opfuse.core.graph.facts import FLOAT32, FLOAT_TYPES, dtype_of
-from opfuse.core.operators.operator import Case, Operand, Operator, register
+from opfuse.core.operators.npu_plugin import NpuPlugin, Setting
+from opfuse.core.operators.operator import Case, Operand, Operator, register, require
 from opfuse.custom_ops import _norm as norm
 
 
@@ -22,6 +25,20 @@ def bprop(
 ) -> list[ir.Value | None]:
     of_x, of_gamma = norm.gradients(b, x, gamma, out[1], *dout)
     return [b.cast(of_x, dtype_of(x)), of_gamma]
+
+
+def npu_nodes(b: Builder, _: Setting, x: ir.Value, gamma: ir.Value, *, epsilon: float) -> list[ir.Value]:
+    """ATC's plugin always takes an epsilon of 1e-6. Shrinking x has the effect of a larger one."""
+    if norm.is_npu_epsilon(epsilon):
+        return list(b.fused(RMS_NORM, x, gamma))
+    require(
+        norm.NPU_EPSILON < epsilon < math.inf,
+        f"NPURmsNorm's epsilon is always {norm.NPU_EPSILON:g}, and scaling x to make it {epsilon:g} could overflow",
+    )
+    factor = math.sqrt(norm.NPU_EPSILON / epsilon)
+    # In 16 bits the product would be rounded, and a small x lost.
+    y, rstd = b.fused(RMS_NORM, b.Mul(b.cast(x, FLOAT32), factor), b.cast(gamma, FLOAT32))
+    return [b.cast(y, dtype_of(x)), b.Mul(rstd, factor)]
 
 
 RMS_NORM = register(
@@ -41,6 +58,7 @@ RMS_NORM = register(
         bprop=bprop,
         built_in=True,
         has_graph_prototype=True,
+        npu_plugin=NpuPlugin("NPURmsNorm", nodes=npu_nodes),
         aclnn_types={"epsilon": "double"},
         cases=(Case([(2, 3, 20), (20,)]), Case([(2, 3, 4), (3, 4)], {"epsilon": 0.5})),
     )

@@ -8,6 +8,7 @@ from opfuse.core.building.builder import Builder
 from opfuse.core.graph import dims
 from opfuse.core.graph.dims import Shape
 from opfuse.core.graph.facts import FLOAT32, Array, Facts, dtype_of, facts_of, known_shape, set_facts
+from opfuse.core.operators.npu_plugin import NpuPlugin
 from opfuse.core.operators.operator import Attribute, Case, Operand, Operator, register, require
 from opfuse.custom_ops.rotary_position_embedding import ascend
 
@@ -103,6 +104,7 @@ ROTARY = register(
         min_opset=10,
         built_in=True,
         has_graph_prototype=True,
+        npu_plugin=NpuPlugin("NPURotaryPositionEmbedding", ("mode",)),
         cases=(
             Case([(2, 3, 2, 8), (1, 3, 1, 8), (1, 3, 1, 8)]),
             Case([(2, 2, 3, 6), (1, 1, 3, 6), (1, 1, 3, 6)], {"mode": INTERLEAVED}),

@@ -14,6 +14,7 @@ import onnx_ir as ir
 from opfuse.chip_families import Family as Family
 from opfuse.core.graph import dims, graphs
 from opfuse.core.graph.facts import FLOAT16, FLOAT32, FLOAT_TYPES, Array, Facts, dtype_name, facts_of
+from opfuse.core.operators.npu_plugin import NpuPlugin
 from opfuse.core.operators.operands import Attribute as Attribute
 from opfuse.core.operators.operands import Case as Case
 from opfuse.core.operators.operands import IllegalOperandsError as IllegalOperandsError
@@ -128,6 +129,8 @@ class Operator:
     chip_inputs: Callable[..., Any] | None = None
     # Where not all dtypes go together on a chip: (Family, each input's dtype) -> why these do not, or None.
     chip_dtype_clash: Callable[..., str | None] | None = None
+    # For a built-in one that ATC parses by itself, as an `NPU*` node.
+    npu_plugin: NpuPlugin | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "has_kernel", self.built_in and self.has_kernel is not False)

@@ -1,0 +1,7 @@
+"""The `NPU*` nodes: fused operators in the form that ATC's own parser plugins read, so nothing is installed."""
+
+from opfuse.ascend.npu.meanings import runnable
+from opfuse.ascend.npu.renaming import rename
+from opfuse.ascend.npu.sites import ATTENTION, Site, prepare
+
+__all__ = ["ATTENTION", "Site", "prepare", "rename", "runnable"]
