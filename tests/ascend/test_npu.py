@@ -178,6 +178,7 @@ def test_attention_can_be_left_out():
     [
         (P310, "none", {"B": (1, 128), "S": (1, 512)}, ""),
         (P310, "none", {"B": (1, 129), "S": 4}, "at B=129, S=4, a limit may not hold"),
+        (P310, "none", {"B": {4, 256, 8}, "S": {4, 16}}, "at B=256"),
         (A2, "none", {"S": (1, 512)}, "without an upper bound on B"),
         (A2, "none", {"B": 2, "S": (0, 512)}, "may be empty"),
         (A2, "top_left", {"B": 2, "S": (1, 2896)}, ""),
@@ -194,7 +195,9 @@ def test_limits_hold_at_every_size(chip, causal, sizes, reason):
 
 def test_nodes_in_subgraphs_and_in_a_row():
     proto = model("""(bool c, float[2, 3, 16] x, float[16] g) => (float[2, 3, 16] y) {
-        y = If(c) <then_branch = t () => (float[2, 3, 16] b) { a = ai.opfuse.RmsNorm(x, g) b = ai.opfuse.RmsNorm(a, g) },
+        y = If(c) <then_branch = t () => (float[2, 3, 16] b) {
+                       a = ai.opfuse.RmsNorm(x, g)
+                       b = ai.opfuse.RmsNorm(a, g) },
                    else_branch = e () => (float[2, 3, 16] d) { d = Identity(x) }> }""")
     written, sites = built_in(proto)
     assert [site.npu_type for site in sites] == ["NPURmsNorm"] * 2
