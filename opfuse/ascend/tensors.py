@@ -103,7 +103,8 @@ def _span(size: CheckedSize) -> int | tuple[int, int]:
 def node_specs(model: ir.Model, sizes: Mapping[str, Size], chip: Chip | None = None) -> list[NodeSpec]:
     """Derived dimensions such as batch*seq get their range by inferring the model at both ends of it.
 
-    Gears count as the range that they span. With a chip, which must run every node, each is in the form that it has there.
+    Gears count as the range that they span.
+    With a chip, which must run every node, each is in the form that it has there.
     """
     interface.check_dimension_names(model, sizes)
     spans = {name: _span(checked_size(name, size)) for name, size in sizes.items()}

@@ -1,9 +1,5 @@
 """Works out ahead of time what is the same in every run, and removes the nodes that change nothing."""
 
-import onnx_ir as ir
-from onnx_ir.passes.common import RemoveUnusedNodesPass
+from opfuse.ascend.folding.sweeps import fold
 
-
-def fold(model: ir.Model) -> None:
-    """The model must have its facts, and keeps them."""
-    RemoveUnusedNodesPass()(model)
+__all__ = ["fold"]
