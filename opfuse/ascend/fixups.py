@@ -1,5 +1,6 @@
 """Equivalent forms for what ATC's ONNX parser would misread."""
 
+import itertools
 import math
 import re
 
@@ -8,9 +9,10 @@ import onnx
 import onnx_ir as ir
 from onnx import helper, numpy_helper
 
+from opfuse.ascend.quirks import Quirk, branches, quirks_of
 from opfuse.core.building.builder import WIDENED, Builder
 from opfuse.core.graph import graphs
-from opfuse.core.graph.facts import BFLOAT16, FLOAT16, FLOAT32, dtype_of
+from opfuse.core.graph.facts import BFLOAT16, FLOAT16, FLOAT32, MAX_TRACKED_ELEMENTS, dtype_of
 from opfuse.core.graph.names import Names
 from opfuse.core.inference import interface
 from opfuse.core.io import protos
@@ -20,33 +22,20 @@ from opfuse.core.patterns.views import scalar
 from opfuse.core.rules import Declined, Replacement, Rule
 from opfuse.core.rules.bodies import DTYPE_ON_CHIPS
 from opfuse.core.rules.driver import Driver
+from opfuse.core.rules.editing import Edit, Editor
 from opfuse.errors import OpfuseError
 
-_SIGN_IS_MENDED = "opfuse.sign_is_mended"
 # In --input_shape, `;` ends an input, `~` and `-1` select ranges, and outer white space is dropped.
 _MISREAD_IN_NAMES = re.compile(r"[;~\x00-\x1f]|-(?=1)|^\s|\s$")
+# Naming an omitted output of these would ask for something that the plugin lacks, or for training.
+_CHANGED_BY_OUTPUTS = "BatchNormalization", "Dropout", "MaxPool"
+# The parser takes any other key, such as a checksum, for a number.
+_EXTERNAL_KEYS = "location", "offset", "length"
 _CONSTANT_FORMS = {
     "value_float": onnx.TensorProto.FLOAT,
     "value_int": onnx.TensorProto.INT64,
     "value_string": onnx.TensorProto.STRING,
 }
-
-
-def _floor_mod(match: Match, b: Builder) -> Replacement | Declined:
-    """ATC's Mod takes the dividend's sign, and ONNX's the divisor's. This form is right with either."""
-    node, dtype = match.root, dtype_of(match.root.outputs[0])
-    if node.attributes.get_int("fmod") or node.meta.get(_SIGN_IS_MENDED) or (dtype and not dtype.is_signed()):
-        return Declined("the two agree")
-    divisor = graphs.operand(node, 1)
-    remainder = b.Mod(graphs.operand(node, 0), divisor)
-    b.nodes[-1].meta[_SIGN_IS_MENDED] = True
-    if dtype in (ir.DataType.INT8, ir.DataType.INT16):  # few kernels take these
-        remainder, divisor = b.cast(remainder, ir.DataType.INT32), b.cast(divisor, ir.DataType.INT32)
-    zero = b.like(0, divisor) if dtype_of(divisor) else b.Sub(divisor, divisor)
-    signs_differ = b.Xor(b.Less(remainder, zero), b.Less(divisor, zero))
-    is_truncated = b.And(signs_differ, b.Not(b.Equal(remainder, zero)))
-    floored = b.Where(is_truncated, b.Add(remainder, divisor), remainder)
-    return {node.outputs[0]: b.cast(floored, dtype) if dtype else floored}
 
 
 def _narrow_product(match: Match, b: Builder) -> Replacement | Declined:
@@ -76,16 +65,58 @@ def _narrow_inner_product(match: Match, b: Builder) -> Replacement | Declined:
 
 _PRODUCT = op.MatMul(Var("left"), Var("right"))
 _RULES = (
-    Rule("floor-mod", "", Op("Mod"), _floor_mod),
     Rule("narrow-head", "", Op("Gemm") | Op("MatMul"), _narrow_product),
     Rule("narrow-scaled", "", op.Mul(_PRODUCT, Var("factor")), _narrow_inner_product),
     Rule("narrow-inner", "", _PRODUCT, _narrow_inner_product),
 )
 
 
+def _replace(node: ir.Node, quirk: Quirk, editor: Editor) -> list[ir.Node] | None:
+    """Put a node's equivalent in its place. Returns the new nodes, or None if there is no equivalent."""
+    b = Builder(node.version or 1)
+    mended = quirk.mend(node, b) if quirk.mend else None
+    if mended is None:
+        b.discard()
+        return None
+    results = [mended] if isinstance(mended, ir.Value) else mended
+    edit = editor.apply(node, dict(zip(node.outputs, results, strict=False)), b)
+    assert isinstance(edit, Edit), "the new nodes read only what the old one did"
+    # Users know a node by its name, and ATC's flags take it.
+    heirs = [each for each in edit.added if each.op_type == node.op_type] or edit.added
+    if heirs and node.name:
+        heirs[-1].name = node.name
+    return edit.added
+
+
+def _mend_node(node: ir.Node, editor: Editor, tried: tuple[Quirk, ...] = ()) -> bool:
+    """Mend a node and then its replacements, which may have other quirks. Returns whether anything changed."""
+    for quirk in quirks_of(node) if node.graph is not None else ():
+        if quirk not in tried and (added := _replace(node, quirk, editor)) is not None:
+            for each in added:
+                _mend_node(each, editor, (*tried, quirk))
+            return True
+    return False
+
+
+def _in_memory_if_small(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    """A verdict may rest on a small tensor, such as a shape, and is given without reading any file."""
+    if isinstance(tensor, ir.ExternalTensor) and tensor.size <= MAX_TRACKED_ELEMENTS:
+        return ir.Tensor(tensor.numpy(), tensor.dtype, name=tensor.name)
+    return tensor
+
+
 def mend_nodes(model: ir.Model) -> None:
     """The model must have its facts. A second call changes only the nodes added since the first."""
     Driver(model).run(_RULES)
+    names = Names(model)
+    for graph in reversed(list(graphs.graphs_within(model.graph))):
+        graphs.map_tensors(graph, _in_memory_if_small)
+        editor = Editor(graph, names)
+        for node in list(graph):
+            if _mend_node(node, editor):
+                model.ir_version = max(model.ir_version, 4)  # before that, an initializer must be an input
+        editor.finish()
+    branches.mend(model, names)
 
 
 def rename_inputs(model: ir.Model) -> dict[str, str]:
@@ -139,3 +170,37 @@ def mend_constants(model: onnx.ModelProto) -> None:
     for graph in protos.graphs(model):
         graph.initializer.extend(map(_dense, graph.sparse_initializer))
         graph.ClearField("sparse_initializer")
+
+
+def mend_names(model: onnx.ModelProto) -> None:
+    """Give every node and output a name of its own, and drop the empty names that plugins would count.
+
+    The parser makes a node of each input and initializer, and wires an unnamed output to every omitted input.
+    """
+    every_graph = protos.graphs(model)
+    nodes = [node for graph in every_graph for node in graph.node]
+    used = {each.name for graph in every_graph for each in graph.input}
+    used.update(each.name for graph in every_graph for each in graph.initializer)
+    used.update(each.values.name for graph in every_graph for each in graph.sparse_initializer)
+    taken = used | {name for node in nodes for name in (node.name, *node.output)}
+    numbers = itertools.count(1)
+
+    def fresh(stem: str) -> str:
+        while (name := f"{stem}_{next(numbers)}") in taken:
+            pass
+        taken.add(name)
+        return name
+
+    for node in nodes:
+        if not node.name or node.name in used:
+            node.name = fresh(node.name or node.op_type)
+        used.add(node.name)
+        while node.input and not node.input[-1]:
+            node.input.pop()
+        while len(node.output) > 1 and not node.output[-1] and node.op_type in _CHANGED_BY_OUTPUTS:
+            node.output.pop()
+        for index, name in enumerate(node.output):
+            node.output[index] = name or fresh(f"{node.name}/unused")
+    for tensor in protos.tensors(model):
+        for entry in [each for each in tensor.external_data if each.key not in _EXTERNAL_KEYS]:
+            tensor.external_data.remove(entry)
