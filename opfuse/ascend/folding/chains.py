@@ -136,11 +136,22 @@ def _merge_reshapes(node: ir.Node, edits: Edits) -> None:
             return
 
 
+def _drop_empty_parts(node: ir.Node, edits: Edits) -> None:
+    """ATC's manual forbids empty tensors."""
+    call = Call.of(node)
+    shapes = [call.shape(index) for index in range(len(node.inputs))]
+    axis = call.axis(0, len(shapes[0]))
+    parts = [graphs.operand(node, index) for index, shape in enumerate(shapes) if shape[axis] != 0]
+    if 0 < len(parts) < len(shapes) and len({(*each[:axis], *each[axis + 1 :]) for each in shapes}) == 1:
+        edits.rewrite(node, "Concat", parts, [ir.AttrInt64("axis", axis)])
+
+
 MERGERS: dict[str, Callable[[ir.Node, Edits], None]] = {
     **dict.fromkeys(("Reshape", "Flatten", "Squeeze", "Unsqueeze"), _merge_reshapes),
     **dict.fromkeys(("Cast", "CastLike"), _merge_casts),
     "Transpose": _merge_transposes,
     "Slice": _merge_slices,
+    "Concat": _drop_empty_parts,
 }
 
 

@@ -56,6 +56,9 @@ class Constants:
         sizes = [tensor.nbytes for tensor in stored.values() if not tensor.dtype.is_string()]
         self._allowance = self._spare = max(_GROWTH_BYTES, _GROWTH_SHARE * sum(sizes))
         self._held = 0.0
+        # Results too large to store, from which a smaller one may still follow.
+        self._passing: dict[ir.Value, ir.TensorProtocol] = {}
+        self._passing_bytes = 0.0
         # Tensors are kept by identity, since a Constant's moves into an initializer.
         self._weights = {id(each): each for each in stored.values() if each.size > MAX_TRACKED_ELEMENTS}
         self._divided: dict[ir.Value, bool] = {}
@@ -73,17 +76,32 @@ class Constants:
             return known
         if not node.inputs or not all(facts_of(value).constant for value in node.inputs if value is not None):
             return None
-        inputs = [None if value is None else stored_tensor(value) for value in node.inputs]
+        inputs = [
+            None if value is None else self._passing.get(value, stored_tensor(value)) for value in node.inputs
+        ]
         if inputs.count(None) > node.inputs.count(None):
             return None
         sizes = [evaluating.result_size(value, inputs) for value in node.outputs]
         written = sum(map(_bytes, node.outputs, sizes))
         is_tiny = all(size is not None and size <= MAX_TRACKED_ELEMENTS for size in sizes)
         growth = 0 if is_tiny else self._growth(node, written)
-        if growth > self._spare or (results := self._work_out(node, inputs, written)) is None:
+        if growth > self._spare:
+            self._keep_in_passing(node, inputs, written)
             return None
-        self._spare = min(self._spare - growth, self._allowance)
+        if (results := self._work_out(node, inputs, written)) is not None:
+            self._spare = min(self._spare - growth, self._allowance)
         return results
+
+    def _keep_in_passing(
+        self, node: ir.Node, inputs: Sequence[ir.TensorProtocol | None], written: float
+    ) -> None:
+        if node.outputs[0] in self._passing or any(id(tensor) in self._weights for tensor in inputs):
+            return
+        if written > _MAX_BYTES_READ or self._passing_bytes + written > _MAX_BYTES_HELD:
+            return
+        if results := evaluating.computed(node, inputs, self._opset):
+            self._passing.update(zip(node.outputs, results, strict=True))
+            self._passing_bytes += written
 
     def _work_out(
         self, node: ir.Node, inputs: Sequence[ir.TensorProtocol | None], written: float
@@ -102,7 +120,7 @@ class Constants:
         """How many more bytes the model stores without the node. Infinite if it would store a weight twice."""
         freed = 0.0
         for value, uses in Counter(value for value in node.inputs if value is not None).items():
-            size = _static_bytes(value)
+            size = 0 if value in self._passing else _static_bytes(value)
             if self._divided.get(value):
                 return 0
             if graphs.use_count(value) == uses and not value.is_graph_output():

@@ -8,7 +8,6 @@ from opfuse.core.building import weights
 from opfuse.core.graph import graphs
 from opfuse.core.graph.facts import INT64, MAX_TRACKED_ELEMENTS, Facts, facts_of, set_facts
 from opfuse.core.graph.names import Names
-from opfuse.core.inference.declarations import declare
 from opfuse.core.io import stash
 from opfuse.core.operators.operator import DOMAIN
 
@@ -30,6 +29,7 @@ class Edits:
         self.count = 0
         self._names = Names(model)
         self._constants: dict[Hashable, ir.Value] = {}
+        self._output_places: dict[ir.Value, set[int]] = {}
 
     def _first_like(self, value: ir.Value, graph: ir.Graph) -> ir.Value:
         """The graph's first initializer with the same contents. Weights are not read to find out."""
@@ -107,7 +107,11 @@ class Edits:
             set_facts(new, facts_of(result) if isinstance(result, ir.Value) else Facts.of_tensor(result))
             graph.insert_before(node, source)
         new.name, new.type, new.shape, new.doc_string = old.name, old.type, old.shape, old.doc_string
-        for index in [index for index, value in enumerate(graph.outputs) if value is old]:
+        if old not in self._output_places:
+            for index, value in enumerate(graph.outputs):
+                self._output_places.setdefault(value, set()).add(index)
+        self._output_places[new] = self._output_places.pop(old)
+        for index in self._output_places[new]:
             graph.outputs[index] = new
         _redirect(old, new)
 
@@ -116,6 +120,10 @@ class Edits:
         graph = node.graph
         assert graph is not None
         results, nodes = list(branch.outputs), list(branch)
+        for value in results:
+            self._output_places.pop(value, None)
+            if value.producer() is not None:
+                value.shape = None  # exporters often declare a branch's outputs wrongly
         branch.outputs.clear()
         # Another subgraph may use the same names.
         for name in list(branch.initializers):
@@ -127,9 +135,8 @@ class Edits:
             inner.name = self._names.fresh(inner.name or inner.op_type)
             for value in inner.outputs:
                 value.name = self._names.fresh(value.name or f"{inner.name}/unused")
-        for value in results:  # exporters often declare a branch's outputs wrongly
-            value.shape = None
-            declare(value)
+                if value.shape is not None:  # and the same dimension names for other sizes
+                    value.shape = ir.Shape(dim if isinstance(dim, int) else None for dim in value.shape)
         graph.insert_before(node, nodes)
         self.replace(node, results)
         return nodes

@@ -132,9 +132,19 @@ class _Folder:
         return True
 
 
+def _forget_declared_shapes(model: ir.Model) -> None:
+    """Inference would believe stale declarations again, once those that it can disprove are folded away."""
+    for node in graphs.all_nodes(model.graph):
+        for value in node.outputs:
+            if not value.is_graph_output():
+                value.shape = None
+
+
 def fold(model: ir.Model) -> None:
-    """The model must have its facts, and keeps them. Its inputs and outputs keep their names."""
+    """Leaves the model with its facts. Its inputs and outputs keep their names."""
     model.ir_version = max(model.ir_version, 4)  # before that, every initializer had to be an input
+    if infer(model):
+        _forget_declared_shapes(model)
     folder = _Folder(model)
     for _ in range(_MAX_SWEEPS):
         before = folder.edits.count
