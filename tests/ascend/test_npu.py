@@ -2,6 +2,7 @@ import numpy as np
 import onnx
 import pytest
 
+import opfuse
 from opfuse.ascend import npu
 from opfuse.core import io
 from opfuse.core.inference import infer
@@ -167,6 +168,28 @@ def test_a_site_stays_standard_and_says_why(op_type, arrays, attributes, chip, r
     assert agrees(written, feed, expected)
 
 
+def test_a_mask_and_zeros_follow_the_sizes_of_a_run():
+    arrays = [*qkv(), None, visible()[0, 0]]
+    shapes = [("B", 4, "Q", 16), ("B", 4, "K", 16), ("B", 4, "K", 16), None, ("Q", "K")]
+    proto, feed, expected = fused("Attention", arrays, shapes, nan_to_zero=True)
+    written, [site] = built_in(proto, A2, dict.fromkeys("BQK", (1, 8)))
+    assert site.npu_type == npu.ATTENTION
+    assert agrees(written, feed, expected)
+
+
+def test_fused_onnx_has_a_plugin_where_huawei_has_none(tmp_path):
+    original = model("""(float[2, 8] x, float[4] s, float[4] t) => (float[2, 4] y) {
+        gated = ai.opfuse.SwiGlu(x)
+        y = ai.opfuse.Scale(gated, s, t) }""")
+    opfuse.export_atc(original, tmp_path, A2)
+    folder = tmp_path / "whole_model"
+    written = onnx.load(folder / "fused.onnx")
+    assert operators(written) == {"SwiGlu": 1, "Scale": 1}
+    for name in operators(written):
+        key = f"ai.onnx::{written.opset_import[0].version}::{name}"
+        assert key in (folder / f"{name.lower()}_plugin.cc").read_text()
+
+
 def test_attention_can_be_left_out():
     written, [site] = built_in(fused("Attention", qkv())[0], with_attention=False)
     assert "opset 16" in site.reason
@@ -186,10 +209,31 @@ def test_attention_can_be_left_out():
     ],
 )
 def test_limits_hold_at_every_size(chip, causal, sizes, reason):
-    proto, feed, expected = fused("Attention", qkv(4, 4), [("B", 4, "S", 16)] * 3, causal=causal)
+    proto, _, _ = fused("Attention", qkv(4, 4), [("B", 4, "S", 16)] * 3, causal=causal)
     written, [site] = built_in(proto, chip, sizes)
     assert reason in site.reason
     assert site.npu_type == (None if reason else npu.ATTENTION)
+    assert operators(written)[npu.ATTENTION] == (not reason)
+
+
+@pytest.mark.parametrize("hidden", [LOWEST, -np.inf])
+def test_an_sdpa_export_keeps_its_result_where_a_whole_row_is_hidden(hidden):
+    original = model("""(float16[2, 4, 3, 16] q, float16[2, 4, 5, 16] k, float16[2, 4, 5, 16] v,
+        float16[2, 1, 3, 5] bias)
+        => (float16[2, 4, 3, 16] y) <float16 zero = {0}> {
+        turned = Transpose<perm = [0, 1, 3, 2]>(k)
+        products = MatMul(q, turned)
+        scores = Add(products, bias)
+        weights = Softmax<axis = -1>(scores)
+        is_nan = IsNaN(weights)
+        cleared = Where(is_nan, zero, weights)
+        y = MatMul(cleared, v) }""")
+    original.opset_import[0].version = 16
+    feed = dict(zip(("q", "k", "v", "bias"), [*qkv(), padding(hidden)], strict=True))
+    written, [site] = built_in(opfuse.optimize(original, target=A2, verify=False).model)
+    assert site.npu_type == npu.ATTENTION
+    expected = run_stock(original, feed)
+    assert expected[0][0, :, 1].any() == (hidden == LOWEST)
     assert agrees(written, feed, expected)
 
 

@@ -2,6 +2,6 @@
 
 from opfuse.ascend.npu.meanings import runnable
 from opfuse.ascend.npu.renaming import rename
-from opfuse.ascend.npu.sites import ATTENTION, Site, prepare
+from opfuse.ascend.npu.sites import ATTENTION, Site, newest_opset, prepare
 
-__all__ = ["ATTENTION", "Site", "prepare", "rename", "runnable"]
+__all__ = ["ATTENTION", "Site", "newest_opset", "prepare", "rename", "runnable"]

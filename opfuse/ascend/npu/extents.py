@@ -3,10 +3,13 @@
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+import onnx_ir as ir
+
 from opfuse.ascend.tensors import DYNAMIC, Size
 from opfuse.core.graph import dims
 from opfuse.core.graph.dims import Dim
 from opfuse.core.graph.facts import Facts
+from opfuse.core.inference import interface
 
 # Stands for a size that nothing bounds. It is beyond every chip's limits.
 UNBOUNDED = 2**40
@@ -29,27 +32,14 @@ def facts_at(point: Point, facts: Facts | None) -> Facts | None:
     return Facts(facts.dtype, tuple(dims.evaluate(dim, point.__getitem__) for dim in facts.shape))
 
 
-def describe(point: Point) -> str:
-    """As the start of a sentence about a limit that does not hold there."""
-    handles = {dims.handle_of(free) or "": size for free, size in point.items()}
-    if "" in handles:
-        return "with a size that only a run tells"
-    if unbounded := sorted(name for name, size in handles.items() if size == UNBOUNDED):
-        return f"without an upper bound on {' and '.join(unbounded)} from --dim"
-    return "at " + ", ".join(f"{name}={size}" for name, size in sorted(handles.items()))
-
-
 class Extents:
     """Every gear is tried, and both ends of a range."""
 
-    def __init__(self, sizes: Mapping[str, Size]) -> None:
-        self._sizes = sizes
+    def __init__(self, model: ir.Model, sizes: Mapping[str, Size]) -> None:
+        self._sizes = {name: sizes.get(name, (1, DYNAMIC)) for name in interface.dimension_names(model)}
 
     def _choices(self, free: Dim) -> Sequence[int]:
-        name = dims.handle_of(free)
-        if name is None:
-            return 0, UNBOUNDED
-        size = self._sizes.get(name, (1, DYNAMIC))
+        size = self._sizes.get(dims.handle_of(free) or "", (0, DYNAMIC))
         if isinstance(size, int):
             return [size]
         return [UNBOUNDED if each == DYNAMIC else each for each in size]
@@ -63,3 +53,12 @@ class Extents:
     def bounds(self, dim: Dim) -> tuple[int, int]:
         values = [dims.evaluate(dim, point.__getitem__) for point in self.points([dim])]
         return min(values), max(values)
+
+    def describe(self, point: Point) -> str:
+        """As the start of a sentence about a limit that does not hold there."""
+        named = {dims.handle_of(free) or "": size for free, size in point.items()}
+        if not named.keys() <= self._sizes.keys():
+            return "with a size that only a run tells"
+        if unbounded := sorted(name for name, size in named.items() if size == UNBOUNDED):
+            return f"without an upper bound on {' and '.join(unbounded)} from --dim"
+        return "at " + ", ".join(f"{name}={size}" for name, size in sorted(named.items()))

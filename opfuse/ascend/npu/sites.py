@@ -14,8 +14,12 @@ from opfuse.core.operators.operator import DOMAIN, FusedNode, IllegalOperandsErr
 from opfuse.core.rules import bodies
 from opfuse.hardware.chips import Chip
 
-# Its plugin is not registered for opsets 17 and 18, so a model with this node needs 16 or older.
 ATTENTION = "NPUPromptFlashAttention"
+
+
+def newest_opset(npu_type: str) -> int:
+    """The newest opset in which ATC parses both this node and standard ones."""
+    return 16 if npu_type == ATTENTION else 18
 
 
 @dataclass(frozen=True)
@@ -42,9 +46,9 @@ def _only_call(b: Builder) -> FusedNode:
 
 
 class _Preparation:
-    def __init__(self, chip: Chip, sizes: Mapping[str, Size], with_attention: bool) -> None:
+    def __init__(self, chip: Chip, allowed: extents.Extents, with_attention: bool) -> None:
         self._chip = chip
-        self._extents = extents.Extents(sizes)
+        self._extents = allowed
         self._with_attention = with_attention
         # By the node that stays fused, or else by the one that was expanded.
         self.sites: dict[ir.Node, Site] = {}
@@ -88,7 +92,7 @@ class _Preparation:
         plugin = _plugin(call)
         require(
             self._with_attention or plugin.op_type != ATTENTION,
-            f"{ATTENTION} needs opset 16 or older, in which this model cannot be written",
+            f"{ATTENTION} needs opset {newest_opset(ATTENTION)} or older, in which this model cannot be written",
         )
         if plugin.nodes is None:
             return list(b.fused(call.operator, *call.inputs, **call.attributes))
@@ -105,7 +109,7 @@ class _Preparation:
         for point in self._extents.points(dimensions):
             inputs = [extents.facts_at(point, facts) for facts in call.input_facts]
             if refusal := self._chip.refusal(call.operator, inputs, call.attributes):
-                require(False, f"{extents.describe(point)}, a limit may not hold: {refusal.reason}")
+                require(False, f"{self._extents.describe(point)}, a limit may not hold: {refusal.reason}")
 
 
 def prepare(
@@ -115,7 +119,7 @@ def prepare(
 
     The model must have its facts. `sizes` are those of `--dim`.
     """
-    preparation = _Preparation(chip, sizes, with_attention)
+    preparation = _Preparation(chip, extents.Extents(model, sizes), with_attention)
     bodies.expand(model, preparation.lower)
     # A node that nothing reads is gone by now.
     return [site for node, site in preparation.sites.items() if not site.npu_type or node.graph is not None]
