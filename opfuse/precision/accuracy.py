@@ -38,10 +38,8 @@ def _float_error(expected: Array, actual: Array) -> float:
     want, got = want[finite], got[finite]
     sizes = np.abs(want)
     # A mask such as -1e9 would excuse any error in the other elements, so it is a measure only for itself.
-    size = float(sizes[want > _HIGHEST_MASK].max(initial=0))
-    size = float(sizes[sizes.astype(np.float64) <= _MASK_GAP * size].max(initial=0)) or float(
-        sizes.max(initial=0)
-    )
+    unmasked = float(sizes[want > _HIGHEST_MASK].max(initial=0))
+    size = float(sizes[sizes / _MASK_GAP <= unmasked].max(initial=0))
     with np.errstate(over="ignore"):
         return float((np.abs(got - want) / np.maximum(sizes, size or 1)).max(initial=0))
 

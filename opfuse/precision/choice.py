@@ -39,6 +39,8 @@ class Choice:
         self.kept = dict(kept)
         self._keep_what_needs_it()
         self._spare_casts()
+        for node in list(filter(self._only_feeds_float16, self.kept)):
+            del self.kept[node]
 
     def is_narrow(self, node: ir.Node) -> bool:
         return node in self.slots and node not in self.kept
@@ -74,6 +76,13 @@ class Choice:
         """For each reader that cares, whether it reads float32."""
         uses = [use for use in value.uses() if not graphs.is_op(use.node, "Shape", "Size")]
         return [not self.reads_narrow(*use) for use in uses]
+
+    def _only_feeds_float16(self, node: ir.Node) -> bool:
+        """Whether it is a Cast to float32 that a Cast to float16 would follow."""
+        if not graphs.is_op(node, "Cast") or not self.slots[node].outputs:
+            return False
+        [result] = node.outputs
+        return not (result in self._needs or result.is_graph_output() or any(self._is_wanted_wide(result)))
 
     def _spare_casts(self) -> None:
         """Keep cheap nodes that have float32 on both sides."""

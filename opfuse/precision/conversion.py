@@ -129,6 +129,15 @@ def _redirect(uses: Iterable[tuple[ir.Node, int]], value: ir.Value) -> None:
         graphs.set_input(node, index, value)
 
 
+def _drop_idle_casts(graph: ir.Graph) -> None:
+    for node in graph:
+        if graphs.is_op(node, "Cast") and not node.outputs[0].is_graph_output():
+            source, result = graphs.operand(node, 0), node.outputs[0]
+            if dtype_of(source) == dtype_of(result) and dtype_of(result) in (FLOAT32, FLOAT16):
+                _redirect(result.uses(), source)
+                graphs.remove(node, graph)
+
+
 def _holds_floats(node: ir.Node) -> bool:
     inner = [each for graph in graphs.subgraphs(node) for each in graphs.all_nodes(graph)]
     touches = any(kinds.float_inputs(each) or kinds.float_outputs(each) for each in (node, *inner))
@@ -142,6 +151,7 @@ def to_float16(model: ir.Model, feeds: ranges.Feeds) -> list[Kept]:
     """
     if not feeds:
         raise OpfuseError("float16 needs inputs to measure the model's ranges on")
+    _drop_idle_casts(model.graph)
     bodies.attach_functions(model)
     needed = needs.find(model.graph, ranges.measure(model, feeds))
     model.ir_version = max(model.ir_version, _IR_WITH_PLAIN_WEIGHTS)
@@ -153,5 +163,6 @@ def to_float16(model: ir.Model, feeds: ranges.Feeds) -> list[Kept]:
     ]
     _Conversion(model, choice, needed).run()
     infer(model)
+    _drop_idle_casts(model.graph)
     bodies.attach_functions(model)
     return kept

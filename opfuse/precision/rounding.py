@@ -21,6 +21,8 @@ from opfuse.core.io import loading
 from opfuse.precision import kinds
 from opfuse.precision.placing import place
 
+# These need no rounding. Nor does Transpose, but ONNX Runtime can crash on one that feeds a float16 MatMul here.
+_EXACT = [op_type for op_type in kinds.MOVES if op_type != "Transpose"]
 _NUMBERS = {
     # Veltkamp's splitting drops the 13 bits that float32 has more.
     "splitter": 2**13 + 1,
@@ -66,7 +68,7 @@ def as_on_a_chip(proto: onnx.ModelProto) -> None:
     results = [
         (node, value)
         for node in graphs.all_nodes(model.graph)
-        if not graphs.is_op(node, "Constant", *kinds.MOVES)
+        if not graphs.is_op(node, "Constant", *_EXACT)
         for value in node.outputs
         if value.name and dtype_of(value) == FLOAT16
     ]
