@@ -10,7 +10,7 @@ from opfuse.ascend.folding import fold, sweeps
 from opfuse.core import io
 from opfuse.core.inference import infer
 from opfuse.core.io.blobs import DeferredTensor
-from tests.support import assert_close, model, normal, operators
+from support import assert_close, model, normal, operators
 
 
 def run(proto, feed):
@@ -127,6 +127,11 @@ def test_a_small_result_is_stored_although_the_steps_to_it_are_large():
     result = folded(original, *xs((300,)))
     assert operators(result) == {"Add": 1}
     assert result.ByteSize() < 2000
+
+
+def test_the_mean_of_nothing_is_left_to_the_runtime():
+    text = "(float[3] x) => (float[3] y) { mean = ReduceMean(empty)  y = Add(x, mean) }"
+    assert "ReduceMean" in operators(folded(model(text, empty=normal(0)), *xs((3,))))
 
 
 def test_stale_declarations_are_not_believed():

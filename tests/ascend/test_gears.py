@@ -9,7 +9,7 @@ from opfuse.core import io
 from opfuse.core.inference import interface
 from opfuse.errors import OpfuseError
 from opfuse.hardware.chips import require_chip
-from tests.support import model, normal
+from support import model, normal
 
 
 def prepared(inputs, sizes, soc="Ascend910B3"):

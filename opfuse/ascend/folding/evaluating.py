@@ -91,6 +91,8 @@ def _by_reference(node: ir.Node, arrays: Sequence[Array | None], opset: int) -> 
         return [arrays[0]]
     if node.op_type not in _BY_REFERENCE or opset < _FIRST_OPSET.get(node.op_type, _OLDEST_OPSET):
         return None
+    if node.op_type.startswith("Reduce") and arrays[0] is not None and not arrays[0].size:
+        return None  # runtimes differ on what this gives
     from onnx.reference import ReferenceEvaluator  # slow to import, and most models never need it
 
     names = ["" if array is None else f"input{index}" for index, array in enumerate(arrays)]
