@@ -134,6 +134,11 @@ def test_the_mean_of_nothing_is_left_to_the_runtime():
     assert "ReduceMean" in operators(folded(model(text, empty=normal(0)), *xs((3,))))
 
 
+def test_a_product_that_overflows_is_left_to_the_runtime():
+    text = "(int64[1] x) => (int64[1] y) { product = ReduceProd(w)  y = Max(x, product) }"
+    assert "ReduceProd" in operators(folded(model(text, **ints(w=[2**62, 4])), ints(x=[1])))
+
+
 def test_stale_declarations_are_not_believed():
     text = """(float[n] x) => (int64[2] y) <float[3] alias, int64[1, 3] found> {
         alias = Identity(x)  found = NonZero(alias)  y = Shape(found) }"""

@@ -20,7 +20,7 @@ from opfuse.core.inference.shapes import RESHAPES
 _BY_REFERENCE = {
     *("Sin", "Cos", "Tan", "Tanh", "Exp", "Log", "Pow", "Erf", "Sigmoid", "Softplus", "Relu", "Softmax"),
     *("Sign", "Round", "Clip", "Sum", "Mean", "Mod", "Xor", "IsNaN", "IsInf", "MatMul", "Gemm", "Einsum"),
-    *("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceProd", "ReduceL1", "ReduceL2"),
+    *("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceL1", "ReduceL2"),
     *("ReduceSumSquare", "CumSum", "ArgMax", "ArgMin", "LayerNormalization", "NonZero", "Range"),
     *("Tile", "Trilu", "EyeLike", "OneHot", "Pad", "Resize", "DepthToSpace", "SpaceToDepth"),
     *("GatherElements", "GatherND", "ScatterElements", "ScatterND"),
