@@ -1,6 +1,6 @@
 """Forms that ONNX itself supplies: an operator's function body, and its version converter's result."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import onnx
 import onnx.version_converter
@@ -13,10 +13,10 @@ from opfuse.core.graph import graphs
 from opfuse.core.graph.facts import dtype_of, shape_of
 
 
-def _alone(node: ir.Node) -> onnx.NodeProto:
-    """The node by itself, with plain names. An output that nothing reads is left out, unless it is the first."""
+def _alone(node: ir.Node, is_wanted: Callable[[ir.Value], object]) -> onnx.NodeProto:
+    """The node by itself, with plain names. Of its outputs it has the first, and those that are wanted."""
     inputs = ["" if value is None else f"in{index}" for index, value in enumerate(node.inputs)]
-    outputs = [f"out{i}" if i == 0 or graphs.is_used(value) else "" for i, value in enumerate(node.outputs)]
+    outputs = [f"out{i}" if i == 0 or is_wanted(value) else "" for i, value in enumerate(node.outputs)]
     while not outputs[-1]:
         outputs.pop()
     attributes = map(ir.serde.serialize_attribute, node.attributes.values())
@@ -74,7 +74,7 @@ def function_body(b: Builder, node: ir.Node, opset: int) -> Results:
         types = [_type(value).SerializeToString() for value in node.inputs]
         try:
             content = schema.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]
-                b.opset, _alone(node).SerializeToString(), types
+                b.opset, _alone(node, graphs.is_used).SerializeToString(), types
             )
         except (ValueError, RuntimeError, onnx.shape_inference.InferenceError) as error:
             raise NoFormError(f"ONNX has no body for it ({error})") from error
@@ -90,7 +90,7 @@ def function_body(b: Builder, node: ir.Node, opset: int) -> Results:
 
 def raised(b: Builder, node: ir.Node, opset: int) -> Results:
     """The node in the builder's newer opset. The converter sees this node alone, so no weight is read."""
-    proto = _alone(node)
+    proto = _alone(node, lambda value: value.name)
     values: dict[str, ir.Value | None] = dict(zip(proto.input, node.inputs, strict=True))
     inputs = [onnx.helper.make_value_info(name, _type(value)) for name, value in values.items() if name]
     outputs = [onnx.ValueInfoProto(name=name) for name in proto.output if name]

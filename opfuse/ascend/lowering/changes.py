@@ -19,7 +19,7 @@ from opfuse.ascend.lowering.forms import (
 )
 from opfuse.core.building.builder import Builder
 from opfuse.core.graph import dims, graphs
-from opfuse.core.graph.facts import BOOL, FLOAT32, UINT8, dtype_of, shape_of
+from opfuse.core.graph.facts import BFLOAT16, BOOL, FLOAT16, FLOAT32, INT64, UINT8, dtype_of, shape_of
 from opfuse.core.inference import constant_of
 
 # For each operator, the opsets that changed it, and the forms that do without each change. A form may give
@@ -219,6 +219,14 @@ def _pool(b: Builder, node: ir.Node) -> Results:
     return _again(b, node)
 
 
+@_undoes(28, "BitShift")
+def _bit_shift(b: Builder, node: ir.Node) -> Results:
+    amount = graphs.operand(node, 1)
+    if max(need_ints(amount, "Y"), default=0) >= need_dtype(amount).bitwidth:
+        raise NoFormError("opsets before 28 leave a shift by the whole width undefined")
+    return _again(b, node)
+
+
 @_undoes(27, "Range")
 def _range(b: Builder, node: ir.Node) -> Results:
     bounds = [graphs.operand(node, index) for index in range(3)]
@@ -235,6 +243,33 @@ def _mod(b: Builder, node: ir.Node) -> Results:
     if not node.attributes.get_int("fmod") and need_dtype(graphs.operand(node, 0)).is_floating_point():
         raise NoFormError("opsets before 28 have no `fmod` of 0 for floats")
     return _again(b, node)
+
+
+@_undoes(20, "IsInf")
+def _is_inf(b: Builder, node: ir.Node) -> Results:
+    x = graphs.operand(node, 0)
+    return _again(b, node, b.cast(x, FLOAT32) if dtype_of(x) in (FLOAT16, BFLOAT16) else x)
+
+
+@_undoes(29, "GatherND", "ScatterND")
+def _wide_indices(b: Builder, node: ir.Node) -> Results:
+    return _again(b, node, node.inputs[0], b.cast(graphs.operand(node, 1), INT64), *node.inputs[2:])
+
+
+@_undoes(29, "Gemm")
+def _gemm(b: Builder, node: ir.Node) -> Results:
+    """Since opset 29, the first operand may have any rank."""
+    x, weights = graphs.operand(node, 0), graphs.operand(node, 1)
+    rank = len(need_shape(x))
+    if rank == 2:
+        return _again(b, node)
+    if node.attributes.get_int("transA") and rank > 2:
+        x = b.Transpose(x, perm=[*range(rank - 2), rank - 1, rank - 2])
+    if node.attributes.get_int("transB"):
+        weights = b.Transpose(weights, perm=[1, 0])
+    y = formulas.scaled(b, b.MatMul(x, weights), node.attributes.get_float("alpha", 1.0))
+    bias, beta = graphs.optional_operand(node, 2), node.attributes.get_float("beta", 1.0)
+    return [y if bias is None or not beta else b.Add(y, formulas.scaled(b, bias, beta))]
 
 
 def upsample(b: Builder, node: ir.Node) -> Results:

@@ -2,17 +2,19 @@
 
 import onnx_ir as ir
 
-from opfuse.ascend.lowering import forms, formulas, schemas
-from opfuse.ascend.lowering.forms import Form, NoFormError, Results, need_dtype, need_shape, operands
+from opfuse.ascend.lowering import attention, forms, formulas, rotary, schemas
+from opfuse.ascend.lowering.forms import Form, NoFormError, Results, need_shape, operands
 from opfuse.core.building.builder import Builder
 from opfuse.core.graph import graphs
-from opfuse.core.graph.facts import INT32, dtype_of, facts_of, set_facts, shape_of
+from opfuse.core.graph.facts import FLOAT16, INT32, dtype_of, facts_of, set_facts, shape_of
 from opfuse.core.graph.names import Names
 from opfuse.core.inference import infer, infer_new_node
 from opfuse.core.rules.editing import Editor
 
 MICROSOFT = "com.microsoft"
 _SKIP_EPSILON = 1e-12
+# For a model that has no standard node yet.
+_OPSET_IF_NONE = 17
 # FusedGemm's activations, each with the attributes that its `activation_*` attributes stand for.
 _ACTIVATIONS = {
     **dict.fromkeys(("Relu", "Sigmoid", "Softplus", "Softsign", "Tanh"), ()),
@@ -51,11 +53,9 @@ def _matrix_operand(b: Builder, node: ir.Node, side: str) -> ir.Value:
 def _fused_mat_mul(b: Builder, node: ir.Node) -> Results:
     left, right = _matrix_operand(b, node, "A"), _matrix_operand(b, node, "B")
     alpha = node.attributes.get_float("alpha", 1.0)
-    if alpha == 1:
-        return [b.MatMul(left, right)]
-    if need_dtype(left).bitwidth == 16 and abs(alpha) < 1:  # the product alone might overflow
+    if dtype_of(left) == FLOAT16 and abs(alpha) < 1:  # the product alone might overflow
         return [b.MatMul(b.Mul(left, alpha), right)]
-    return [b.Mul(b.MatMul(left, right), alpha)]
+    return [formulas.scaled(b, b.MatMul(left, right), alpha)]
 
 
 def _fused_gemm(b: Builder, node: ir.Node) -> Results:
@@ -103,6 +103,10 @@ _FORMS: dict[tuple[str, str], Form] = {
     (MICROSOFT, "SkipLayerNormalization"): _skip_norm,
     (MICROSOFT, "SkipSimplifiedLayerNormalization"): _skip_norm,
     (MICROSOFT, "EmbedLayerNormalization"): _embed_layer_norm,
+    (MICROSOFT, "Attention"): attention.attention,
+    (MICROSOFT, "MultiHeadAttention"): attention.multi_head_attention,
+    (MICROSOFT, "GroupQueryAttention"): attention.group_query_attention,
+    (MICROSOFT, "RotaryEmbedding"): rotary.rotary_embedding,
     ("", "SimplifiedLayerNormalization"): formulas.norm_node,
     ("", "LayerNormalization"): formulas.norm_node,
 }
@@ -144,9 +148,10 @@ def _refresh(node: ir.Node, model: ir.Model) -> None:
 
 def expand(model: ir.Model) -> list[str]:
     """Expand a model that has its facts and no local functions. Returns a note on each kind of node that stays."""
-    opset = model.opset_imports.get("", 1)
+    opset = model.opset_imports.get("", _OPSET_IF_NONE)
     if not any(_is_contrib(node, opset) for node in graphs.all_nodes(model.graph)):
         return []
+    model.opset_imports[""] = opset
     names = Names(model)
     refusals = []
     for graph in graphs.graphs_within(model.graph):

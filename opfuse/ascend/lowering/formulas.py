@@ -23,11 +23,16 @@ def tanh_gelu(b: Builder, x: ir.Value) -> ir.Value:
     return b.Mul(b.Mul(x, 0.5), b.Add(b.Tanh(inner), 1))
 
 
+def scaled(b: Builder, x: ir.Value, factor: float) -> ir.Value:
+    if factor == 1:
+        return x
+    if not need_dtype(x).is_floating_point() and not factor.is_integer():
+        raise NoFormError("it scales integers by a fraction")
+    return b.Mul(x, factor)
+
+
 def swish(b: Builder, x: ir.Value, alpha: float) -> ir.Value:
-    if alpha == 1:
-        return b.Mul(x, b.Sigmoid(x))
-    need_dtype(x)
-    return b.Mul(x, b.Sigmoid(b.Mul(x, alpha)))
+    return b.Mul(x, b.Sigmoid(scaled(b, x, alpha)))
 
 
 def widened(b: Builder, x: ir.Value) -> ir.Value:

@@ -1,6 +1,7 @@
 """Whether a node is valid, and means the same, under another opset's schema."""
 
 import functools
+import re
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
@@ -15,15 +16,8 @@ from opfuse.core.graph.facts import dtype_name, dtype_of, facts_of
 _KNOWN_UP_TO = 29
 # These matter only to dtypes that came with them, and the dtypes are checked.
 _FOR_NEW_DTYPES = {"saturate", "round_mode"}
-# The opset that added each choice to an attribute.
-_CHOICES_SINCE = {
-    ("Pad", "mode", "wrap"): 19,
-    ("Resize", "coordinate_transformation_mode", "half_pixel_symmetric"): 19,
-    ("ScatterElements", "reduction", "max"): 18,
-    ("ScatterElements", "reduction", "min"): 18,
-    ("ScatterND", "reduction", "max"): 18,
-    ("ScatterND", "reduction", "min"): 18,
-}
+# At these opsets an operator's defaults began to give other results, so only its body will do.
+_REDEFINED = {"HammingWindow": 29, "MeanVarianceNormalization": 29}
 
 
 @functools.cache
@@ -51,6 +45,16 @@ def _means_nothing(attribute: ir.Attr, default: ir.Attr | None) -> bool:
     return attribute.name in _FOR_NEW_DTYPES or (default is not None and attribute.value == default.value)
 
 
+def _is_lost_choice(attribute: ir.Attr, old: OpSchema, new: OpSchema) -> bool:
+    """A text attribute's choices are listed only in its description."""
+    before, now = old.attributes.get(attribute.name), new.attributes.get(attribute.name)
+    if attribute.type != ir.AttributeType.STRING or before is None or now is None:
+        return False
+    return before.description != now.description and attribute.value not in re.findall(
+        r"\w+", now.description
+    )
+
+
 def relabelled(node: ir.Node, source: int, target: int) -> dict[str, Any]:
     """The attributes with which the node means in `target` what it did in `source`."""
     old, new = schema_of(node.op_type, source), schema_of(node.op_type, target)
@@ -58,11 +62,12 @@ def relabelled(node: ir.Node, source: int, target: int) -> dict[str, Any]:
         raise NoFormError(f"opset {target} has no such operator")
     if old.since_version > _KNOWN_UP_TO and old.doc != new.doc:
         raise NoFormError(f"opset {old.since_version} changed the operator, and opfuse does not know how")
+    if target < _REDEFINED.get(node.op_type, 0) <= source:
+        raise NoFormError(f"in opset {target} it gives other results")
     old_defaults, new_defaults = defaults(old), defaults(new)
     kept = {}
     for name, attribute in node.attributes.items():
-        is_text = attribute.type == ir.AttributeType.STRING
-        if is_text and target < _CHOICES_SINCE.get((node.op_type, name, attribute.value), 0):
+        if _is_lost_choice(attribute, old, new):
             raise NoFormError(f"opset {target} has no `{name}` of `{attribute.value}`")
         if name in new.attributes:
             kept[name] = attribute
@@ -104,7 +109,7 @@ def require_valid(node: ir.Node, source: int, target: int, dtypes_in_use: Collec
     old, new = schema_of(node.op_type, source), schema_of(node.op_type, target)
     if new is None or new.deprecated:
         raise NoFormError(f"opset {target} has no {node.op_type}")
-    if len(node.inputs) < new.min_input:
+    if sum(value is not None for value in node.inputs) < new.min_input:
         raise NoFormError(f"in opset {target} it needs more inputs")
     was_allowed = {each.name: each.types for each in (*old.inputs, *old.outputs)} if old else {}
     bound: dict[str, ir.DataType] = {}
