@@ -83,6 +83,21 @@ def _sources(node: ir.Node, old: int, new: int, scale: float) -> Array:
     return np.asarray(rounded[_rounding(node)].clip(0, old - 1), np.int64)
 
 
+def _ratios(lengths: list[tuple[dims.Dim, dims.Dim]]) -> list[float] | None:
+    """The scales that take each old length to its new one, if they are all known."""
+    ratios = []
+    for old, new in lengths:
+        if old == new:
+            ratios.append(1.0)
+        elif isinstance(old, int) and isinstance(new, int) and old:
+            ratios.append(new / old)
+        elif isinstance(whole := dims.divide_exactly(new, old), int):
+            ratios.append(whole)
+        else:
+            return None
+    return ratios
+
+
 def _only_repeats(node: ir.Node, scales: list[float]) -> bool:
     """Whether each pixel of an image is repeated a whole number of times."""
     if len(scales) != 4 or scales[:2] != [1, 1] or not all(float(each).is_integer() for each in scales):
@@ -101,16 +116,14 @@ def _only_repeats(node: ir.Node, scales: list[float]) -> bool:
 def _same_pixels(node: ir.Node, b: Builder) -> Mended:
     if opset(node) < 11 or _coordinates(node) not in _ROUNDING:
         return None
-    x, scales = first(node), _scales(node)
-    before, after = dims.as_ints(shape_of(x)), dims.as_ints(shape_of(node.outputs[0]))
+    x = first(node)
     lengths = list(zip(shape_of(x) or (), shape_of(node.outputs[0]) or (), strict=False))
-    if scales is None and before and after and 0 not in before:
-        scales = [new / old for old, new in zip(before, after, strict=True)]
-    if scales is None or len(scales) != len(lengths):
+    scales = _scales(node) or _ratios(lengths)
+    if not scales or len(scales) != len(lengths):
         return None
     if _only_repeats(node, scales):
         return rebuilt(node, b, coordinate_transformation_mode="asymmetric", nearest_mode="floor")
-    if before is not None and before == after:
+    if all(old == new for old, new in lengths) and any(scale != 1 for scale in scales):
         return None  # ONNX Runtime copies such a tensor, whatever the scales say
     for axis, ((old, new), scale) in enumerate(zip(lengths, scales, strict=True)):
         if scale == 1:
