@@ -2,13 +2,14 @@
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from onnx.reference import ReferenceEvaluator
 
 from opfuse.ascend import fixups, verdicts
 from opfuse.core import io
 from opfuse.core.inference import infer
-from support import attributes, normal, operators, run_stock
+from support import attributes, normal, operators, session_options
 
 X = normal(2, 3, 4)
 IMAGE = normal(1, 2, 5, 6)
@@ -33,6 +34,11 @@ def graph(text, x, opset=17, dynamic=False, **constants):
     return onnx.shape_inference.infer_shapes(proto)
 
 
+def run(proto, feed):
+    """With one thread, since a pool costs more than these models do."""
+    return onnxruntime.InferenceSession(proto.SerializeToString(), session_options(1)).run(None, feed)
+
+
 def mended(source):
     model = io.load(source)
     infer(model)
@@ -48,14 +54,14 @@ def objections(proto):
     return [each for each in verdicts.judge(proto) if each.verdict != "confirmed"]
 
 
-def check(original, x, run=run_stock):
+def check(original, x, reference=run):
     assert objections(original)
     result = mended(original)
     assert objections(result) == []
     assert listing(mended(result)) == listing(result)
     onnx.shape_inference.infer_shapes(result, check_type=True, strict_mode=True)
     tolerance = 2e-3 if x.dtype == np.float16 else 1e-5
-    for got, want in zip(run_stock(result, {"x": x}), run(original, {"x": x}), strict=True):
+    for got, want in zip(run(result, {"x": x}), reference(original, {"x": x}), strict=True):
         np.testing.assert_allclose(got, want, tolerance, tolerance, strict=True)
     return result
 
@@ -157,7 +163,7 @@ def test_resize_picks_the_same_pixels(coordinates, rounding):
     check(graph(node + '(x, "", scales)', IMAGE, scales=np.float32([1, 1, 1.5, 0.5])), IMAGE)
     check(graph(node + '(x, "", "", sizes)', IMAGE, sizes=[1, 3, 1, 9]), IMAGE)
     doubled = graph(node + '(x, "", scales)', IMAGE, scales=np.float32([1, 1, 2, 2]))
-    np.testing.assert_array_equal(*(run_stock(each, {"x": IMAGE}) for each in (mended(doubled), doubled)))
+    np.testing.assert_array_equal(*(run(each, {"x": IMAGE}) for each in (mended(doubled), doubled)))
 
 
 def test_a_whole_scale_stays_a_resize_that_floors():
