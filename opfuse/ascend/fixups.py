@@ -186,8 +186,8 @@ def mend_names(model: onnx.ModelProto) -> None:
     numbers = itertools.count(1)
 
     def fresh(stem: str) -> str:
-        while (name := f"{stem}_{next(numbers)}") in taken:
-            pass
+        candidates = (f"{stem}_{number}" for number in numbers)
+        name = next(each for each in candidates if each not in taken)
         taken.add(name)
         return name
 
