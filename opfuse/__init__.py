@@ -10,7 +10,7 @@ from opfuse.errors import CheckFailedError, OpfuseError
 if TYPE_CHECKING:
     from opfuse import ops, plugins, testing
     from opfuse.ascend.checking import check_atc
-    from opfuse.deployment import export_atc
+    from opfuse.deployment import atc_verdicts, export_atc
     from opfuse.gradients import grad
     from opfuse.optimizer import Result, expand, optimize
     from opfuse.plugins import load_plugin
@@ -29,6 +29,7 @@ __all__ = [
     "OpfuseError",
     "Result",
     "ShardedSession",
+    "atc_verdicts",
     "check_atc",
     "expand",
     "export_atc",
@@ -53,6 +54,7 @@ _HOMES = {
     "ShardedSession": "opfuse.sharding.session",
     "check_atc": "opfuse.ascend.checking",
     "expand": "opfuse.optimizer",
+    "atc_verdicts": "opfuse.deployment",
     "export_atc": "opfuse.deployment",
     "grad": "opfuse.gradients",
     "library_path": "opfuse.runtime.library",

@@ -20,7 +20,7 @@ fi
 
 
 def _script(comments: Sequence[str], body: str) -> str:
-    return "#!/bin/sh\n" + "".join(f"# {line}\n" for line in comments) + body
+    return "#!/bin/sh\n" + "".join(f"# {line}\n" for each in comments for line in each.splitlines()) + body
 
 
 def _atc(chip: Chip, *arguments: str) -> str:
@@ -82,25 +82,25 @@ esac
 
 
 def whole_model_script(chip: Chip, shapes: InputShapes, notes: Sequence[str]) -> str:
-    flags = [f"--input_shape={shapes.flag}"] if shapes.flag else []
     guard = _shape_guard(shapes.obstacle) if shapes.obstacle else ""
     return _script(
         [
-            "./compile.sh compiles expanded.onnx. ./compile.sh fused compiles fused.onnx, which needs the plugins.",
+            "./compile.sh compiles expanded.onnx, and ./compile.sh built_in the same with NPU* nodes.",
+            "./compile.sh fused compiles fused.onnx, which needs the plugins.",
             "Further arguments go to atc.",
             *notes,
         ],
         f"""{_OPENING}
 name=expanded
 case "${{1:--}}" in
-  expanded | fused) name=$1; shift ;;
+  expanded | built_in | fused) name=$1; shift ;;
   -*) ;;
-  *) echo "usage: $0 [expanded|fused] [ATC FLAGS...]" >&2; exit 2 ;;
+  *) echo "usage: $0 [expanded|built_in|fused] [ATC FLAGS...]" >&2; exit 2 ;;
 esac
 if [ ! -f "$name.onnx" ]; then
   echo "this folder has no $name.onnx" >&2
   exit 2
 fi
-{guard}{_atc(chip, "--framework=5", *flags)} --model="$name.onnx" --output="$name" "$@"
+{guard}{_atc(chip, "--framework=5", *shapes.flags)} --model="$name.onnx" --output="$name" "$@"
 """,
     )

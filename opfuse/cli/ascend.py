@@ -5,6 +5,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+from opfuse.ascend import summary
 from opfuse.ascend.checking import Checked
 from opfuse.cli.output import complain, say, show_table
 from opfuse.deployment import Export
@@ -34,14 +35,18 @@ def show_export(export: Export) -> None:
     left = Counter((node["reason"], node.get("hint")) for node in nodes if "entry" not in node)
     for (reason, hint), count in left.items():
         say(f"Not exported ({counted(count, 'node')}): {reason}" + (f"; {hint}" if hint else ""))
-    for note in export.notes:
-        say(note)
     if not export.entries:
-        instead = " compile.sh compiles the whole model instead." if export.has_whole_model else ""
-        say(f"The model has no fused node that this chip runs, so ops.json is empty.{instead}")
-    if export.entries or export.has_whole_model:
-        script = shlex.quote(str(export.folder / "compile.sh"))
-        say(f"Copy {export.folder} to a machine with CANN, and run: {script}")
+        say("The model has no fused node that this chip runs, so ops.json is empty.")
+    for line in (*summary.findings(export.manifest), *export.notes):
+        say(line)
+    if routes := summary.routes(export.manifest):
+        command, what = routes[0]
+        script, *arguments = command.split()
+        line = shlex.join([str(export.folder / script), *arguments])
+        say(
+            f"{export.folder / 'README.md'} has every route, and what is unconfirmed. The first compiles {what}."
+        )
+        say(f"Copy {export.folder} to a machine with CANN, and run: {line}")
 
 
 def show_check(checked: Checked, path: Path) -> None:

@@ -1,6 +1,7 @@
 """Each command's arguments and output."""
 
 import contextlib
+import json
 from pathlib import Path
 from typing import Annotated
 
@@ -127,15 +128,22 @@ def inspect(
     plugin: Plugins = None,
 ) -> None:
     """Say what would be fused, what would not, and why. Nothing is run or written."""
+    from opfuse.ascend import summary
     from opfuse.cli.files import reading
+    from opfuse.hardware.chips import find_chip
 
     with showing_progress(), reading(model):
         report = opfuse.optimize(model, target, passes, skip, verify=False, dims=parse_sizes(dim)).report
-    if as_json:
+        judged = opfuse.atc_verdicts(model, target, parse_sizes(dim)) if find_chip(target) else None
+    if as_json and judged:
+        print(json.dumps(json.loads(report.to_json()) | {"verdicts": judged[0]}, indent=2))
+    elif as_json:
         print(report.to_json(), end="")
     else:
         show_counts(report.before, report.after)
         say(report.decisions())
+        for line in summary.verdict_lines(*judged) if judged else ():
+            say(line)
 
 
 @app.command()
@@ -258,7 +266,7 @@ def atc(
     soc: Annotated[str, typer.Option(help="ATC's soc_version, such as Ascend910B3.")],
     dim: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME=N|NAME=LOW:HIGH", help="The size or range of an input dimension."),
+        typer.Option(metavar="NAME=N|LOW:HIGH|A,B,C", help="The size, range or gears of an input dimension."),
     ] = None,
     compile_now: Annotated[
         bool,
@@ -268,14 +276,25 @@ def atc(
     ] = False,
     whole_model: Annotated[bool, typer.Option(help="Write the models for atc --framework=5.")] = True,
     plugin: Plugins = None,
+    precision: Annotated[
+        str, typer.Option(metavar="origin|fp16", help="fp16 converts the model, as far as its ranges allow.")
+    ] = "origin",
+    inputs: Inputs = None,
+    strict: Annotated[bool, typer.Option("--strict", help="Exit with 1 if ATC would refuse a node.")] = False,
 ) -> None:
     """Write a folder that Ascend's ATC compiles, with tests and definitions for each operator."""
     from opfuse.cli.ascend import show_export
-    from opfuse.cli.files import reading
+    from opfuse.cli.files import read_inputs, reading
 
-    with showing_progress(), reading(model):
-        export = opfuse.export_atc(model, output, soc, parse_dims(dim), whole_model)
+    if strict and not whole_model:
+        raise OpfuseError("--strict judges the whole model, so it cannot go with --no-whole-model")
+    with showing_progress(), reading(model, inputs=inputs):
+        export = opfuse.export_atc(
+            model, output, soc, parse_dims(dim), whole_model, precision, read_inputs(inputs)
+        )
     show_export(export)
+    if strict:
+        export.require_none_refused()
     if compile_now:
         export.compile()
 

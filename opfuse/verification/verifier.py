@@ -39,7 +39,7 @@ def _static_bytes(value: ir.Value) -> int:
     return int((dims.static_size(facts.shape) or 0) * facts.dtype.itemsize)
 
 
-def _require_room(model: ir.Model, most_weights: float) -> None:
+def require_room(model: ir.Model, most_weights: float) -> None:
     values = [value for graph in graphs.graphs_within(model.graph) for value in graphs.defined_values(graph)]
     stored = sum(_static_bytes(value) for value in values if value.is_initializer())
     largest = max((_static_bytes(value) for value in values if not value.is_initializer()), default=0)
@@ -139,7 +139,7 @@ def _advice(pair: Pair, results: SiteResults) -> str:
 def _verify(pair: Pair, inputs: Feed | None, most_weights: float) -> Verdict:
     given = None if inputs is None else interface.conform(pair.fused, inputs)
     try:
-        _require_room(pair.fused, most_weights)
+        require_room(pair.fused, most_weights)
     except OpfuseError as error:
         return _by_sites(pair, f"{error}{'' if given is None else '; the given inputs were not used'}", None)
     try:
