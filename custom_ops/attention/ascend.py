@@ -18,7 +18,7 @@ from opfuse.custom_ops.prompt_flash_attention import settings as flash
 from opfuse.custom_ops.prompt_flash_attention.ascend import MAX_TOKEN_SIZE
 
 CHIPS = {family: {"T": types["T"]} for family, types in PROMPT_FLASH_ATTENTION.chips.items()}
-_FIX_SIZES = "give equal sizes one name in the model's inputs, or fix them with `opfuse optimize --dim`"
+_FIX_SIZES = "give equal sizes one name in the model's inputs, or fix them with --dim"
 _ADD_THE_MASK = "add the mask to the scores instead, as a bias"
 
 

@@ -93,7 +93,7 @@ def _on_310p(
     require(
         mask is None or (queries == keys and _is_in_blocks(keys)),
         f"PromptFlashAttention takes a mask only for as many queries as keys, in a multiple of {_BLOCK}",
-        "fix the sequence at such a length with `opfuse optimize --dim`",
+        "fix the sequence at such a length with --dim",
     )
 
 

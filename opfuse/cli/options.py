@@ -7,7 +7,6 @@ from typing import Annotated
 import typer
 
 import opfuse
-from opfuse.ascend.tensors import CheckedSize, checked_size
 from opfuse.errors import OpfuseError
 
 Model = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file.", show_default=False)]
@@ -59,7 +58,12 @@ Plugins = Annotated[
 ]
 
 
-def _parse_dim(option: str) -> tuple[str, CheckedSize]:
+_Size = int | tuple[int, int] | frozenset[int]
+
+
+def _parse_dim(option: str) -> tuple[str, _Size]:
+    from opfuse.ascend.tensors import checked_size  # here, so that --help need not import onnx
+
     if found := re.fullmatch(r"\s*(.+?)\s*=((?:\s*[0-9]{1,18}\s*,)+\s*[0-9]{1,18})\s*", option):
         return found[1], checked_size(found[1], {int(gear) for gear in found[2].split(",")})
     found = re.fullmatch(r"\s*(.+?)\s*=\s*([0-9]{1,18})\s*(?:(:)\s*(-1|[0-9]{0,18}))?\s*", option)
@@ -76,9 +80,9 @@ def _parse_dim(option: str) -> tuple[str, CheckedSize]:
     return name, (low, high) if found[3] and low != high else low
 
 
-def parse_dims(options: list[str] | None) -> dict[str, CheckedSize]:
+def parse_dims(options: list[str] | None) -> dict[str, _Size]:
     """`NAME=N`, the gears `NAME=A,B,C`, or `NAME=LOW:HIGH`, where a HIGH of -1 or nothing is unbounded."""
-    sizes: dict[str, CheckedSize] = {}
+    sizes: dict[str, _Size] = {}
     for name, size in map(_parse_dim, options or ()):
         if sizes.setdefault(name, size) != size:
             raise OpfuseError(f"--dim {name} is given twice, with different sizes")

@@ -7,7 +7,7 @@ from typing import Any
 import onnx_ir as ir
 
 from opfuse.chip_families import Family
-from opfuse.core.graph.facts import Facts, dtype_name
+from opfuse.core.graph.facts import FLOAT16, FLOAT32, Facts, dtype_name
 from opfuse.core.operators.operator import FusedNode, IllegalOperandsError, Operand, Operator
 from opfuse.core.rules import Declined
 from opfuse.errors import OpfuseError, did_you_mean
@@ -66,6 +66,8 @@ class Chip:
         for variable, dtype in operator.bind_types(inputs).items():
             if dtype not in (allowed := self.dtypes(operator)[variable]):
                 hint = f"export the model in {' or '.join(map(dtype_name, allowed))}"
+                if dtype == FLOAT32 and FLOAT16 in allowed:
+                    hint += ", or pass --precision fp16 to `opfuse atc`"
                 return Declined(f"{self.name} has no {operator.name} for {dtype_name(dtype)}", hint)
         if cpu_inputs.can_go(operator, inputs):
             inputs = cpu_inputs.facts_without(operator, inputs, attributes)

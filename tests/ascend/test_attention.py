@@ -209,7 +209,8 @@ def test_the_files_of_a_causal_node_with_grouped_heads(tmp_path):
     feed = {name: arrays[name] for name in ("query", "key", "value")}
     assert_close(y, opfuse.InferenceSession(source).run(None, feed)[0], 2e-3)
 
-    assert {path.name for path in (tmp_path / "whole_model").iterdir()} == {"expanded.onnx", "compile.sh"}
+    written = {path.name for path in (tmp_path / "whole_model").iterdir()}
+    assert written == {"expanded.onnx", "built_in.onnx", "compile.sh"}
     assert_close(run_stock(tmp_path / "whole_model/expanded.onnx", feed)[0], y, 5e-3)
 
 

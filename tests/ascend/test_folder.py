@@ -197,7 +197,7 @@ def test_data_files_leave_with_their_models_even_if_unlisted(tmp_path):
     onnx.save(sites.affine((2, 512), (512,), FLOAT16), tmp_path / "model.onnx", save_as_external_data=True)
     result = export(tmp_path / "model.onnx", tmp_path / "out")
     listed = [name for name in result.manifest["files"] if not name.endswith(".data")]
-    assert len(listed) == len(result.manifest["files"]) - 2
+    assert len(listed) == len(result.manifest["files"]) - 3
     (result.folder / "manifest.json").write_text(json.dumps({**result.manifest, "files": listed}))
     for name in "out", "fresh":
         export(HEAD, tmp_path / name)
@@ -318,13 +318,13 @@ def test_whole_models(tmp_path):
     assert_close(run_stock(expanded, feed)[0], run_stock(tiny_lm.build(), feed)[0])
 
 
-def test_local_functions_are_inlined_and_an_odd_opset_is_named(tmp_path):
+def test_local_functions_are_inlined_and_a_new_opset_is_lowered(tmp_path):
     original = model("(float[2] x) => (float[2] y) { y = lib.Twice(x) }", 20)
     text = '<domain: "lib", opset_import: ["" : 20]> Twice (a) => (r) { r = Add(a, a) }'
     original.functions.append(onnx.parser.parse_function(text))
-    assert "opset is 20" in " ".join(export(original, tmp_path).notes)
+    export(original, tmp_path)
     expanded = onnx.load(tmp_path / "whole_model" / "expanded.onnx")
-    assert len(expanded.opset_import) == 1
+    assert [each.version for each in expanded.opset_import] == [17]
     assert_close(run_stock(expanded, {"x": normal(2)})[0], 2 * normal(2))
 
 

@@ -52,7 +52,7 @@ def test_mod_keeps_the_divisors_sign_in_graphs_branches_and_functions(tmp_path, 
     original.functions.append(onnx.parser.parse_function(text))
     a, b = np.array([[7, -7, 7, -7, 6, -6, 0, 126], [3, 3, -3, -3, -3, 3, -5, 127]], dtype)
     result = exported(original, tmp_path)
-    assert (operators(result)["Mod"], operators(result)["Xor"]) == (4, 3)
+    assert (operators(result)["Mod"], operators(result)["Xor"]) == (3, 2)  # two equal ones are merged
     onnx.checker.check_model(result, full_check=True)
     for read in (lambda proto: proto), truncating:
         for got in run_stock(read(result), {"a": a, "b": b, "go": np.array(True)}):
