@@ -163,8 +163,9 @@ def test_a_node_with_no_form_holds_the_model_at_the_lowest_opset_that_works(node
 
 
 @needs_opset_29
-def test_a_choice_of_a_later_opset_is_not_relabelled():
-    nodes = 'i = ArgMax(x) u = Cast<to = 1>(i) y = ScatterElements<reduction = "mean">(x, i, u)'
+@pytest.mark.parametrize("scatter", ["ScatterElements", "ScatterND"])
+def test_a_choice_of_a_later_opset_is_not_relabelled(scatter):
+    nodes = f'i = ArgMax(x) u = Cast<to = 1>(i) y = {scatter}<reduction = "mean">(x, i, u)'
     result, [note] = after(opsets.convert, built(nodes, 29), 17)
     assert result.opset_import[0].version == 29
     assert "`mean`" in note

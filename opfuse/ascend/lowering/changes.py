@@ -253,6 +253,8 @@ def _is_inf(b: Builder, node: ir.Node) -> Results:
 
 @_undoes(29, "GatherND", "ScatterND")
 def _wide_indices(b: Builder, node: ir.Node) -> Results:
+    if node.attributes.get_string("reduction") == "mean":
+        raise NoFormError("opsets before 29 have no `reduction` of `mean`")
     return _again(b, node, node.inputs[0], b.cast(graphs.operand(node, 1), INT64), *node.inputs[2:])
 
 

@@ -74,6 +74,7 @@ class _Plan:
         undone = [each for each in changes.UNDO.get(node.op_type, ()) if self.target < each[0] <= source]
         if undone:
             since, form = max(undone, key=lambda each: each[0])
+            schemas.relabelled(node, source, since)  # the form knows no later change
             return self._write_through(b, node, form, since - 1)
         try:
             attributes = schemas.relabelled(node, source, self.target)
