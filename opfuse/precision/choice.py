@@ -64,7 +64,9 @@ class Choice:
                 inherited = exact[operands[0]]
             needed = next((self._needs[value] for value in slots.values(node) if value in self._needs), "")
             summed = "it is a long sum" if _is_long_sum(node) else ""
-            if reason := slots.obstacle or needed or inherited or summed:
+            # The readers of a node that only moves numbers decide for it.
+            computed = "" if graphs.is_op(node, *kinds.MOVES) else inherited
+            if reason := slots.obstacle or needed or computed or summed:
                 self.kept.setdefault(node, reason)
             for value in kinds.float_outputs(node):
                 if inherited:

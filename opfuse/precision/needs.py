@@ -18,6 +18,8 @@ from opfuse.precision.ranges import Ranges
 HEADROOM = 4
 LARGEST = 65504 / HEADROOM
 SMALLEST = 2**-14 * HEADROOM
+# A difference this many times smaller than its terms loses 4 of float16's 11 bits.
+_CANCELLATION = 16
 
 # A huge operand of these can make a huge result.
 _PASS_MASKS = (
@@ -107,7 +109,16 @@ def _norms(graph: ir.Graph, constants: dict[ir.Value, float]) -> Needs:
     return needs | dict.fromkeys(squares, "it is part of a norm")
 
 
-def _needing_digits(node: ir.Node) -> tuple[Iterable[ir.Value | None], str]:
+def _cancels(node: ir.Node, ranges: Ranges) -> bool:
+    if not graphs.is_op(node, "Add", "Sub"):
+        return False
+    terms = [ranges.largest.get(value, 0.0) for value in kinds.float_inputs(node)]
+    return 0 < ranges.largest.get(node.outputs[0], 0.0) * _CANCELLATION < min(terms, default=0.0)
+
+
+def _needing_digits(node: ir.Node, ranges: Ranges) -> tuple[Iterable[ir.Value | None], str]:
+    if _cancels(node, ranges):
+        return node.inputs, "a small difference of large numbers"
     if terms := masks.unbounded_terms(node):
         return terms, "an attention mask"
     result = dtype_of(node.outputs[0]) if graphs.is_op(node, "Cast", "CastLike") else None
@@ -117,7 +128,7 @@ def _needing_digits(node: ir.Node) -> tuple[Iterable[ir.Value | None], str]:
     return [graphs.optional_operand(node, place) for place in places], what
 
 
-def _digits(graph: ir.Graph) -> Needs:
+def _digits(graph: ir.Graph, ranges: Ranges) -> Needs:
     """Values whose every digit counts, and what they are computed from, back to the nearest layers."""
     needs: Needs = {}
     for node in reversed(graph):
@@ -126,7 +137,7 @@ def _digits(graph: ir.Graph) -> Needs:
                 needs.pop(value, None)
         elif reasons := [needs[value] for value in node.outputs if value in needs]:
             needs.update(dict.fromkeys(kinds.float_inputs(node), reasons[0]))
-        values, what = _needing_digits(node)
+        values, what = _needing_digits(node, ranges)
         for operand in values:
             if operand is not None and dtype_of(operand) == FLOAT32:
                 needs[operand] = f"{what} needs float32's digits"
@@ -135,7 +146,8 @@ def _digits(graph: ir.Graph) -> Needs:
 
 def find(graph: ir.Graph, ranges: Ranges) -> Needs:
     constants = _constant_sizes(graph, ranges)
-    needs = _out_of_range(ranges) | _digits(graph) | _norms(graph, constants) | _masks(graph, constants)
+    needs = _out_of_range(ranges) | _digits(graph, ranges)
+    needs |= _norms(graph, constants) | _masks(graph, constants)
     for value in ranges.largest:
         is_returned_by_subgraph = value.is_graph_output() and value not in graph.outputs
         if is_returned_by_subgraph or (value.is_graph_output() and stored_tensor(value) is not None):

@@ -59,7 +59,10 @@ def _rounded(b: Builder, value: ir.Value, numbers: dict[str, ir.Value]) -> ir.Va
 
 
 def as_on_a_chip(proto: onnx.ModelProto) -> None:
-    """Edit a model, or its skeleton, so that each float16 result is rounded. Its functions are inlined."""
+    """Edit a model, or its skeleton, so that each float16 result is rounded. Its functions are inlined.
+
+    It needs opset 9 or newer.
+    """
     model = loading.deserialize(proto)
     InlinePass()(model)
     for graph in graphs.graphs_within(model.graph):
