@@ -200,7 +200,8 @@ def attention(masking, opset=18, **weights):
     return model(
         f"""(float[2, 2, 4, 16] q, float[2, 2, 4, 16] k, float[2, 2, 4, 16] v, float[2, 1, 1, 4] padding)
             => (float[2, 2, 4, 16] y) {{
-            t = Transpose<perm=[0, 1, 3, 2]>(k) s = MatMul(q, t) {masking} p = Softmax<axis=3>(m) y = MatMul(p, v) }}""",
+            t = Transpose<perm=[0, 1, 3, 2]>(k) s = MatMul(q, t) {masking}
+            p = Softmax<axis=3>(m) y = MatMul(p, v) }}""",
         opset,
         **weights,
     )
