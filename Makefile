@@ -6,7 +6,7 @@ LARGE_MODEL := build/exports/distilgpt2-torchscript.onnx
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find custom_ops -name '*.cpp' -o -name '*.h' -o -name CMakeLists.txt)
 
 .PHONY: demo test test-shapes test-install test-sanitized test-oldest test-distributed test-pretrained lint clean
-.PHONY: bench bench-training bench-sharding bench-models bench-optimizers
+.PHONY: bench bench-training bench-sharding bench-models bench-optimizers bench-ascend
 
 demo: $(VENV)/.core
 	$(BIN)/opfuse demo -o opfuse-demo
@@ -60,6 +60,9 @@ bench-sharding: $(VENV)/.mpi
 
 bench-models: $(VENV)/.bench $(VENV)/.export
 	$(BIN)/python benchmarks/real_models.py
+
+bench-ascend: $(VENV)/.export
+	$(BIN)/python benchmarks/ascend_models.py
 
 bench-optimizers: $(VENV)/.bench $(VENV)/.export
 	mkdir -p build/exports

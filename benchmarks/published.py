@@ -90,6 +90,15 @@ def dinov2(side: int, exports: Path) -> Case:
     return Case(path, {"pixels": random.standard_normal((1, 3, side, side), np.float32)})
 
 
+def resnet(exports: Path) -> Case:
+    path, pixels = exports / "resnet-50.onnx", torch.randn(1, 3, 224, 224)
+    if not path.exists():
+        module = transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
+        classifier = _Calling(module, lambda network, x: network(x).logits)
+        _export(classifier, path, {"pixels": (pixels, {0: "batch"})}, dynamo=False)
+    return Case(path, {"pixels": pixels.numpy()})
+
+
 def with_labels(name: str, exporter: str, attention: str, tokens: int, exports: Path) -> Case:
     module = causal_lm.load(name, attention)
     path = exports / f"{name.split('/')[-1]}-{exporter}-{attention}.onnx"
