@@ -33,39 +33,53 @@ def verdict_lines(records: Sequence[Record], node_count: int) -> list[str]:
             f"  {verdict.capitalize()} ({_nodes(group, op_type)}): {reason}"
             + (f". Cure: {cure}" if cure else "")
         )
+    if refused:
+        lines.append("The whole model will not compile, or not rightly, until the refused nodes are cured.")
     return lines
 
 
 def _float16_lines(kept: Sequence[Record]) -> list[str]:
-    lines = [f"Converted to float16; {counted(len(kept), 'node')} stayed float32"]
+    lines = [f"Converted float32 to float16; {counted(len(kept), 'node')} stayed float32"]
     for (reason,), group in _grouped(kept, "reason").items():
         kinds = ", ".join(dict.fromkeys(each["op_type"] for each in group))
         lines.append(f"  {_nodes(group, kinds)}: {reason}")
     return lines
 
 
-def _model_lines(name: str, record: Record, is_float16: bool) -> list[str]:
-    check = record["verification"]
-    special = "".join(f", {count} {op_type}" for op_type, count in record["npu_nodes"].items())
-    outcome = "Verified" if check["status"] == "passed" else "Not verified"
-    contents = f"opset {record['opset']}, {counted(record['node_count'], 'node')}{special}"
-    lines = [f"{name}.onnx: {contents}. {outcome}: {check['detail']}"]
-    if is_float16:
-        lines += [f"  {output!r}: error {error:.2g} of its size" for output, error in check["errors"].items()]
+def _model_lines(models: Mapping[str, Record]) -> list[str]:
+    lines, earlier_detail = [], None
+    for name, record in models.items():
+        if name == "built_in" and record == models["expanded"]:
+            lines.append("built_in.onnx: the same, since no node has an NPU* form here")
+            continue
+        check = record["verification"]
+        special = "".join(f", {count} {op_type}" for op_type, count in record["npu_nodes"].items())
+        outcome = "Verified" if check["status"] == "passed" else "Not verified"
+        outcome += " likewise" if check["detail"] == earlier_detail else f": {check['detail']}"
+        contents = f"opset {record['opset']}, {counted(record['node_count'], 'node')}{special}"
+        lines.append(f"{name}.onnx: {contents}. {outcome}")
+        earlier_detail = check["detail"]
     return lines
 
 
+def _error_lines(models: Mapping[str, Record]) -> list[str]:
+    worst: dict[str, float] = {}
+    for record in models.values():
+        for output, error in record["verification"]["errors"].items():
+            worst[output] = max(error, worst.get(output, 0))
+    return [f"  {output!r}: error of at most {error:.2g} of its size" for output, error in worst.items()]
+
+
 def findings(manifest: Record) -> list[str]:
-    is_float16 = manifest["precision"] == "fp16"
-    lines = _float16_lines(manifest["kept_float32"]) if is_float16 else []
     models = manifest["whole_models"]
-    for name, record in models.items():
-        lines += _model_lines(name, record, is_float16)
+    lines = _model_lines(models)
+    if manifest["precision"] == "fp16":
+        lines = [*_float16_lines(manifest["kept_float32"]), *lines, *_error_lines(models)]
     standard = (site for site in manifest["built_in_sites"] if not site["npu_type"])
     for (operator, reason), group in _grouped(standard, "operator", "reason").items():
         lines.append(f"Standard nodes in built_in.onnx ({_nodes(group, operator)}): {reason}")
-    if "expanded" in models:
-        lines += verdict_lines(manifest["verdicts"], models["expanded"]["node_count"])
+    if models:
+        lines += verdict_lines(manifest["verdicts"], manifest["judged_nodes"])
     return lines
 
 
@@ -88,6 +102,8 @@ def routes(manifest: Record) -> list[tuple[str, str]]:
                 "the whole model with more fused nodes, once its parser plugins are installed",
             )
         )
+    if manifest["needs_input_shape"]:
+        found = [(f"{command} --input_shape=INPUT:SIZES", what) for command, what in found]
     if any("entry" in node for node in manifest["nodes"]):
         found.append(("compile.sh", "each fused node as a single operator"))
     return found

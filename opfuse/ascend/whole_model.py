@@ -105,9 +105,9 @@ def opset_of(model: io.Serialized) -> int:
 
 
 def expanded_model(model: ir.Model) -> tuple[io.Serialized, list[str]]:
-    """Uses the model up. It must be `prepared`."""
+    """Uses the model up. It must be `prepared`. A user's operator without a body stays."""
     progress.step("Lowering expanded.onnx")
-    bodies.expand(model)
+    bodies.expand(model, lambda b, fused: bodies.body(b, fused) if fused.operator.body else None)
     expanded, notes = _lower(model)
     _in_default_domain(expanded.skeleton)
     return expanded, notes

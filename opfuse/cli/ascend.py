@@ -2,14 +2,15 @@
 
 import shlex
 from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from opfuse.ascend import summary
 from opfuse.ascend.checking import Checked
 from opfuse.cli.output import complain, say, show_table
-from opfuse.deployment import Export
-from opfuse.errors import CheckFailedError, counted
+from opfuse.deployment import Export, atc_verdicts
+from opfuse.errors import CheckFailedError, OpfuseError, counted
 
 
 def _tiling_cells(tiling: dict[str, Any]) -> list[str]:
@@ -20,7 +21,12 @@ def _tiling_cells(tiling: dict[str, Any]) -> list[str]:
 
 def show_export(export: Export) -> None:
     amount = f"{counted(len(export.entries), 'signature')} for {counted(export.node_count, 'node')}"
-    say(f"Wrote {export.folder / 'ops.json'}: {amount} on {export.chip.name}")
+    if export.entries:
+        say(f"Wrote {export.folder / 'ops.json'}: {amount} on {export.chip.name}")
+    else:
+        say(
+            f"Wrote {export.folder}. ops.json is empty, since {export.chip.name} runs no fused node of this model."
+        )
     nodes = export.manifest["nodes"]
     by_entry = {node["entry"]: node for node in nodes if "entry" in node}
     uses = Counter(node.get("entry") for node in nodes)
@@ -35,18 +41,25 @@ def show_export(export: Export) -> None:
     left = Counter((node["reason"], node.get("hint")) for node in nodes if "entry" not in node)
     for (reason, hint), count in left.items():
         say(f"Not exported ({counted(count, 'node')}): {reason}" + (f"; {hint}" if hint else ""))
-    if not export.entries:
-        say("The model has no fused node that this chip runs, so ops.json is empty.")
     for line in (*summary.findings(export.manifest), *export.notes):
         say(line)
     if routes := summary.routes(export.manifest):
         command, what = routes[0]
         script, *arguments = command.split()
         line = shlex.join([str(export.folder / script), *arguments])
-        say(
-            f"{export.folder / 'README.md'} has every route, and what is unconfirmed. The first compiles {what}."
-        )
+        say(f"{export.readme} has every route, and what is unconfirmed. The first compiles {what}.")
         say(f"Copy {export.folder} to a machine with CANN, and run: {line}")
+
+
+def verdicts_or_none(
+    model: Path, soc: str, sizes: Mapping[str, int]
+) -> tuple[list[dict[str, Any]], int] | None:
+    """A model that cannot be lowered for ATC still has its report."""
+    try:
+        return atc_verdicts(model, soc, sizes)
+    except OpfuseError as error:
+        complain(f"{model}: there are no verdicts of ATC's parser, since {error}")
+        return None
 
 
 def show_check(checked: Checked, path: Path) -> None:

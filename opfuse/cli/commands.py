@@ -129,12 +129,13 @@ def inspect(
 ) -> None:
     """Say what would be fused, what would not, and why. Nothing is run or written."""
     from opfuse.ascend import summary
+    from opfuse.cli.ascend import verdicts_or_none
     from opfuse.cli.files import reading
     from opfuse.hardware.chips import find_chip
 
     with showing_progress(), reading(model):
         report = opfuse.optimize(model, target, passes, skip, verify=False, dims=parse_sizes(dim)).report
-        judged = opfuse.atc_verdicts(model, target, parse_sizes(dim)) if find_chip(target) else None
+        judged = verdicts_or_none(model, target, parse_sizes(dim)) if find_chip(target) else None
     if as_json and judged:
         print(json.dumps(json.loads(report.to_json()) | {"verdicts": judged[0]}, indent=2))
     elif as_json:

@@ -20,7 +20,8 @@ from opfuse.ascend.lowering import contrib
 from opfuse.ascend.tensors import NodeSpec, Size, checked_size, node_specs
 from opfuse.core import io
 from opfuse.core.inference import infer, interface
-from opfuse.core.io import folders, protos
+from opfuse.core.io import folders
+from opfuse.core.operators.operator import fused_nodes
 from opfuse.core.rules.inlining import has_local_functions
 from opfuse.deployment import whole
 from opfuse.deployment.whole import Files as Files
@@ -32,7 +33,7 @@ from opfuse.sharding.manifest import Manifest, as_folder
 from opfuse.sharding.reading import load_ranks
 
 PRECISIONS = ("origin", "fp16")
-_README = "README.md"
+_README, _SPARE_README = "README.md", "README.opfuse.md"
 
 
 @dataclass(frozen=True)
@@ -55,10 +56,14 @@ class Export:
     def has_whole_model(self) -> bool:
         return scripts.WHOLE_MODEL_SCRIPT in self.manifest["files"]
 
+    @property
+    def readme(self) -> Path:
+        return self.folder / (_README if _README in self.manifest["files"] else _SPARE_README)
+
     def require_none_refused(self) -> None:
         if refused := [each for each in self.manifest["verdicts"] if each["verdict"] == "refused"]:
             raise CheckFailedError(
-                f"ATC would refuse or misread {counted(len(refused), 'node')} of expanded.onnx"
+                f"ATC would refuse or misread {counted(len(refused), 'node')} of the whole model"
             )
 
     def compile(self) -> None:
@@ -101,6 +106,15 @@ def _put(folder: folders.Folder, files: Files) -> None:
     for name, content in files.items():
         stored = json.dumps(content, indent=2) + "\n" if isinstance(content, dict | list) else content
         folder.write(name, stored, executable=name.endswith(".sh"))
+
+
+def _readme_name(folder: folders.Folder) -> str:
+    """A README of the user's own stays."""
+    try:
+        folder.check(folder.path / _README)
+    except OpfuseError:
+        return _SPARE_README
+    return _README
 
 
 def _models_by_rank(source: io.ModelSource) -> dict[int | None, ir.Model]:
@@ -167,7 +181,7 @@ def export_atc(
     inputs: Mapping[str, Any] | None = None,
     strict: bool = False,
 ) -> Export:
-    """Write the deployment folder. `dims` gives named input dimensions a size, a (low, high) range or a list of gears.
+    """Write the deployment folder. `dims` gives named input dimensions a size, a (low, high) range or a set of gears.
 
     Each whole model is verified on `inputs`, or on generated ones, and a difference raises CheckFailedError.
     The `precision` fp16 converts the model, by the ranges that it has on those inputs. With `strict`, a node that ATC
@@ -212,6 +226,10 @@ def export_atc(
         notes.append(
             "Each node lists its rank. There is no whole model, since ranks exchange values partway through."
         )
+    if is_float16 and inputs is not None and varying:
+        notes.append(
+            "Float16 was checked at the sizes of the given inputs only. Sums grow with the sizes, so give the largest."
+        )
     built = (
         whole.build(models[None], chip, varying, shapes, yardstick, is_float16)
         if has_whole_model
@@ -221,10 +239,10 @@ def export_atc(
     sources = [path for each in models.values() for path in io.files_of(each)]
     with folders.writing(Path(folder), manifest.listed_earlier, sources) as output:
         _put(output, files | built.files)
-        summary = (
-            manifest.manifest(chip, nodes, notes + built.notes, [*output.names, _README]) | keys | built.keys
-        )
-        _put(output, {_README: readme.text(summary), folders.MANIFEST: summary})
+        readme_name = _readme_name(output)
+        summary = manifest.manifest(chip, nodes, notes + built.notes, [*output.names, readme_name])
+        summary |= keys | built.keys
+        _put(output, {readme_name: readme.text(summary), folders.MANIFEST: summary})
     export = Export(Path(folder), chip, report, entries, summary)
     if strict:
         export.require_none_refused()
@@ -240,4 +258,4 @@ def atc_verdicts(
     optimizer.rewrite(model, chip.name)
     models_for_atc.prepared(model)
     expanded, _ = models_for_atc.expanded_model(model)
-    return whole.verdict_records(expanded), sum(1 for _ in protos.nodes(expanded.skeleton))
+    return whole.judged(expanded, [each.operator for each in fused_nodes(model.graph)])

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ from opfuse.ascend.input_shapes import InputShapes
 from opfuse.ascend.tensors import Size
 from opfuse.core import io
 from opfuse.core.io import protos
+from opfuse.core.operators.operator import Operator
 from opfuse.deployment.yardstick import Check, Yardstick
 from opfuse.hardware.chips import Chip
 
@@ -28,14 +29,18 @@ class Whole:
     keys: dict[str, Any]
 
 
-NOTHING = Whole({}, [], {"whole_models": {}, "verdicts": [], "built_in_sites": []})
+NOTHING = Whole(
+    {},
+    [],
+    {"whole_models": {}, "verdicts": [], "judged_nodes": 0, "built_in_sites": [], "needs_input_shape": False},
+)
 
 
-def verdict_records(model: io.Serialized) -> list[dict[str, Any]]:
-    """One for each node that is not confirmed."""
-    return [
-        dataclasses.asdict(each) for each in verdicts.judge(model.skeleton) if each.verdict != "confirmed"
-    ]
+def judged(model: io.Serialized, with_plugins: Sequence[Operator] = ()) -> tuple[list[dict[str, Any]], int]:
+    """A record for each node that is not confirmed, and how many were judged: all but those `with_plugins`."""
+    own = {operator.name for operator in with_plugins}
+    found = [each for each in verdicts.judge(model.skeleton) if each.op_type not in own]
+    return [dataclasses.asdict(each) for each in found if each.verdict != verdicts.CONFIRMED], len(found)
 
 
 def _model_record(model: io.Serialized, check: Check) -> dict[str, Any]:
@@ -80,9 +85,12 @@ def build(
             checks[name] = yardstick.check(f"{name}.onnx", runnable, shapes.renamed, is_float16)
     files: Files = {f"whole_model/{name}.onnx": each for name, each in models.by_name.items()}
     files[scripts.WHOLE_MODEL_SCRIPT] = scripts.whole_model_script(chip, shapes, notes)
+    records, count = judged(models.expanded) if models.expanded else judged(models.fused, models.kept)
     keys = {
         "whole_models": {name: _model_record(each, checks[name]) for name, each in models.by_name.items()},
-        "verdicts": verdict_records(models.expanded) if models.expanded else [],
+        "verdicts": records,
+        "judged_nodes": count,
         "built_in_sites": [dataclasses.asdict(site) for site in models.sites],
+        "needs_input_shape": bool(shapes.obstacle),
     }
     return Whole(files | _plugin_files(models), notes, keys)

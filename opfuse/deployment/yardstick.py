@@ -3,12 +3,14 @@
 import copy
 import dataclasses
 import functools
+import math
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import onnx
+import onnx_ir as ir
 
 from opfuse import precision
 from opfuse.core import io, progress
@@ -27,6 +29,8 @@ from opfuse.verification.verifier import require_room
 
 # Without inputs to run, a model with more weights than this is not loaded.
 _MOST_WEIGHTS = 2**31
+# How ONNX Runtime says that it lacks an operator for a dtype.
+_NO_KERNEL = "Could not find an implementation"
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,13 @@ def _with_inputs_named(proto: onnx.ModelProto, names: Mapping[str, str]) -> None
             node.input[:] = [names.get(name, name) for name in node.input]
 
 
+def _require_few_weights(model: ir.Model) -> None:
+    values = (value for graph in graphs.graphs_within(model.graph) for value in graph.initializers.values())
+    stored = sum(value.const_value.nbytes for value in values if value.const_value is not None)
+    if stored > _MOST_WEIGHTS:
+        raise OpfuseError(f"it has {stored / 2**30:.1f} GiB of weights, which are loaded only with --inputs")
+
+
 class Yardstick:
     def __init__(
         self, source: io.ModelSource, sizes: Sequence[Mapping[str, int]], given: Feed | None
@@ -62,6 +73,7 @@ class Yardstick:
         self.samples: list[Sample] = []
         # Why there are no samples.
         self.obstacle = ""
+        self._random_outputs: list[str] = []
         try:
             self.samples = self._run_original(sizes, given)
         except BadInputsError:
@@ -78,7 +90,9 @@ class Yardstick:
     def _run_original(self, sizes: Sequence[Mapping[str, int]], given: Feed | None) -> list[Sample]:
         progress.step("Running the original")
         infer(self._model, sizes[-1])
-        require_room(self._model, _MOST_WEIGHTS if given is None else float("inf"))
+        require_room(self._model, math.inf)
+        if given is None:
+            _require_few_weights(self._model)
         run = functools.partial(Runner(self._source).run, seconds=self._patience)
         found = []
         if given is not None:
@@ -92,6 +106,7 @@ class Yardstick:
             found += samples.generated(run, inputs)[: 2 if len(sizes) == 1 else 1]
         again = run(found[0].feed)
         steady = [name for name, value in found[0].expected.items() if not compare(value, again[name]).fault]
+        self._random_outputs = [name for name in found[0].expected if name not in steady]
         if not steady:
             raise OpfuseError("the original gives other results each time that it runs")
         return [Sample(each.feed, {name: each.expected[name] for name in steady}) for each in found]
@@ -109,12 +124,15 @@ class Yardstick:
             run = Runner.of(model).run
             results = [run(each.feed, self._patience and 10 * self._patience) for each in self.samples]
         except RunError as error:
+            if _NO_KERNEL in str(error) and not is_float16:
+                return Check("not possible", str(error))
             raise CheckFailedError(
                 f"the original runs but {name} does not, so nothing was written. {error}"
             ) from error
         del run
         inputs = "the given inputs" if self._is_given else counted(len(self.samples), "generated input")
         errors: dict[str, float] = {}
+        examined = []
         for sample, actual in zip(self.samples, results, strict=True):
             if is_float16:
                 found = _float16_errors(name, sample, actual)
@@ -123,12 +141,17 @@ class Yardstick:
                     key: compare(want, actual[key], self._tolerance) for key, want in sample.expected.items()
                 }
                 if any(each.fault for each in differences.values()):
-                    return self._examine(name, model, sample)
+                    examined.append(self._examine(name, model, sample))
                 found = {key: each.worst for key, each in differences.items() if each.informative}
             errors |= {key: max(error, errors.get(key, 0)) for key, error in found.items()}
+        if examined:
+            return next((each for each in examined if each.status != "passed"), examined[0])
         if not errors:
             return Check("not possible", f"no output held a finite number on {inputs}")
-        return Check("passed", f"the outputs agree on {inputs}", errors)
+        detail = f"the outputs agree on {inputs}"
+        if self._random_outputs:
+            detail += f". Not compared, as random: {', '.join(map(repr, self._random_outputs))}"
+        return Check("passed", detail, errors)
 
     def _examine(self, name: str, model: io.Serialized, sample: Sample) -> Check:
         """The verifier tells a wrong site from a model that magnifies rounding."""

@@ -10,6 +10,7 @@ import pytest
 import opfuse
 from opfuse.ascend import folding, npu
 from opfuse.core.graph import graphs
+from opfuse.deployment import yardstick
 from support import assert_close, model, normal, operators, run_stock
 
 SOC = "--soc", "Ascend910B3"
@@ -150,3 +151,67 @@ def test_options_that_do_not_fit(cli, options, message):
     done = cli("atc", "m.onnx", "-o", "out", *SOC, *options)
     assert (done.status, Path("out").exists()) == (2, False)
     assert message in done.err
+
+
+def test_the_users_own_readme_stays(cli):
+    onnx.save(REFUSED, "m.onnx")
+    Path("README.md").write_text("mine")
+    for _ in range(2):
+        assert "README.opfuse.md has every route" in cli("atc", "m.onnx", "-o", ".", *SOC).out
+    assert Path("README.md").read_text() == "mine"
+    assert "until the refused nodes are cured" in Path("README.opfuse.md").read_text()
+
+
+def test_the_last_line_asks_for_shapes_that_the_script_needs(cli):
+    onnx.save(model("(float[n] x) => (float[n] y) { y = Relu(x) }"), "m.onnx")
+    done = cli("atc", "m.onnx", "-o", "out", "--soc", "Ascend310B1")
+    assert done.out.splitlines()[-1].endswith("compile.sh --input_shape=INPUT:SIZES")
+    assert done.out.count("Verified") == 1
+
+
+def test_an_operator_without_a_body_leaves_the_other_nodes_their_verdicts(cli):
+    nodes = "s = Mul(x, x) y, at = MaxPool<kernel_shape = [2, 2]>(s)"
+    onnx.save(
+        model(f"(float[1, 1, 4, 4] x) => (float[1, 1, 3, 3] y, int64[1, 1, 3, 3] at) {{ {nodes} }}"), "m.onnx"
+    )
+    options = "--plugin", Path(__file__).parents[2] / "docs/examples/cus_square.py"
+    exported = cli("atc", "m.onnx", "-o", "out", *SOC, "--strict", *options)
+    inspected = cli("inspect", "m.onnx", "--target", SOC[1], *options)
+    assert (exported.status, inspected.status) == (1, 0)
+    assert "no expanded.onnx" in exported.out
+    for done in exported, inspected:
+        assert "0 confirmed, 1 refused, 0 not found" in done.out
+
+
+def test_inspect_reports_on_a_model_that_cannot_be_lowered(cli):
+    huge = model("(float[1] x) => (float[1000000000] y) { y = Add(x, w) }")
+    values, indices = (
+        onnx.numpy_helper.from_array(normal(1), "w"),
+        onnx.numpy_helper.from_array(np.int64([0])),
+    )
+    huge.graph.sparse_initializer.append(onnx.helper.make_sparse_tensor(values, indices, [10**9]))
+    onnx.save(huge, "m.onnx")
+    done = cli("inspect", "m.onnx", "--target", SOC[1])
+    assert done.status == 0
+    assert "no verdicts" in done.err
+
+
+@pytest.mark.parametrize(
+    ("text", "status", "detail"),
+    [
+        ("(double[2] x) => (double[2] y) { y = Mish(x) }", "not possible", "Softplus"),
+        (
+            "(float[2] x) => (float[2] y, float[2] r) { y = Relu(x) r = RandomNormalLike(x) }",
+            "passed",
+            "random: 'r'",
+        ),
+        ("(float[9] x) => (float[9] y) { y = Add(x, w) }", "not possible", "--inputs"),
+    ],
+)
+def test_what_was_not_verified_is_said(tmp_path, monkeypatch, text, status, detail):
+    monkeypatch.setattr(yardstick, "_MOST_WEIGHTS", 8)
+    weights = {"w": normal(9)} if ", w" in text else {}
+    manifest = opfuse.export_atc(model(text, 18, **weights), tmp_path, SOC[1]).manifest
+    check = manifest["whole_models"]["expanded"]["verification"]
+    assert check["status"] == status
+    assert detail in check["detail"]
