@@ -287,8 +287,10 @@ def atc(
     from opfuse.cli.ascend import show_export
     from opfuse.cli.files import read_inputs, reading
 
-    if strict and not whole_model:
-        raise OpfuseError("--strict judges the whole model, so it cannot go with --no-whole-model")
+    if strict and (not whole_model or model.is_dir()):
+        raise OpfuseError(
+            "--strict judges the whole model, so it cannot go with --no-whole-model or a shard folder"
+        )
     with showing_progress(), reading(model, inputs=inputs):
         export = opfuse.export_atc(
             model, output, soc, parse_dims(dim), whole_model, precision, read_inputs(inputs)

@@ -17,8 +17,10 @@ from opfuse import precision as float16
 from opfuse.ascend import input_shapes, manifest, mindspore, msopgen, msopst, readme, scripts, singleop
 from opfuse.ascend import whole_model as models_for_atc
 from opfuse.ascend.lowering import contrib
+from opfuse.ascend.quirks import branches
 from opfuse.ascend.tensors import NodeSpec, Size, checked_size, node_specs
 from opfuse.core import io
+from opfuse.core.graph.names import Names
 from opfuse.core.inference import infer, interface
 from opfuse.core.io import folders
 from opfuse.core.operators.operator import fused_nodes
@@ -130,6 +132,7 @@ def _prepare(model: ir.Model, sizes: Mapping[str, Size]) -> dict[str, Size]:
     checked = {name: checked_size(name, size) for name, size in sizes.items()}
     fixed = {name: size for name, size in checked.items() if isinstance(size, int)}
     interface.fix_dimensions(model, fixed)
+    branches.link_returned_values(model.graph, Names(model), {})
     if not has_local_functions(model):
         infer(model)
         contrib.expand(model)
@@ -142,6 +145,7 @@ def _to_float16(model: ir.Model, yardstick: Yardstick) -> list[dict[str, Any]]:
         raise OpfuseError(f"--precision fp16 has to run the model, but {yardstick.obstacle}")
     optimizer.rewrite(model)  # a fused node computes in float32 inside, so its operands can be float16
     models_for_atc.inline_functions(model)
+    contrib.expand(model)
     kept = float16.to_float16(model, [sample.feed for sample in yardstick.samples])
     return [dataclasses.asdict(each) for each in kept]
 

@@ -146,6 +146,10 @@ class Yardstick:
             errors |= {key: max(error, errors.get(key, 0)) for key, error in found.items()}
         if examined:
             return next((each for each in examined if each.status != "passed"), examined[0])
+        if not errors and is_float16:
+            raise CheckFailedError(
+                f"float16 cannot be checked, since no output held a finite number on {inputs}. Try real --inputs"
+            )
         if not errors:
             return Check("not possible", f"no output held a finite number on {inputs}")
         detail = f"the outputs agree on {inputs}"
@@ -176,4 +180,5 @@ def _float16_errors(name: str, sample: Sample, actual: Feed) -> dict[str, float]
                 f"in float16, the output '{each.name}' of {name} is off by {each.error:.2g} of its size, where "
                 f"{each.tolerance:.2g} is allowed, so nothing was written. Try real --inputs"
             )
-    return {each.name: each.error for each in errors}
+    telling = {key for key, want in sample.expected.items() if compare(want, want).informative}
+    return {each.name: each.error for each in errors if each.name in telling}

@@ -215,3 +215,30 @@ def test_what_was_not_verified_is_said(tmp_path, monkeypatch, text, status, deta
     check = manifest["whole_models"]["expanded"]["verification"]
     assert check["status"] == status
     assert detail in check["detail"]
+
+
+@pytest.mark.parametrize("returned", ["x", "product"])
+def test_a_branch_that_returns_an_outer_value(tmp_path, returned):
+    original = model(
+        f"""(float[2, 3] x, bool go) => (float[2, 3] y) {{
+            product = Mul(x, s) total = Add(product, s)
+            y = If(go)<then_branch = t() => (float[2, 3] {returned}) {{}},
+                       else_branch = e() => (float[2, 3] b) {{ b = Neg(total) }}>
+        }}""",
+        s=np.float32([1, 2, 3]),
+    )
+    assert opfuse.export_atc(original, tmp_path, SOC[1]).manifest["verdicts"] == []
+    x = normal(2, 3)
+    [y] = run_stock(onnx.load(tmp_path / "whole_model/expanded.onnx"), {"x": x, "go": np.array(True)})
+    assert_close(y, x if returned == "x" else x * np.float32([1, 2, 3]))
+
+
+def test_float16_is_not_passed_on_outputs_without_a_number(tmp_path):
+    undefined = model("(float[2] x) => (float[2] y) { zero = Sub(x, x) y = Div(zero, zero) }")
+    with pytest.raises(opfuse.CheckFailedError, match="no output held a finite number"):
+        opfuse.export_atc(undefined, tmp_path, SOC[1], precision="fp16")
+
+
+def test_strict_does_not_pass_a_shard_folder_unjudged(cli):
+    Path("shards").mkdir()
+    assert "--strict" in cli("atc", "shards", "-o", "out", *SOC, "--strict").err

@@ -1,5 +1,7 @@
 """What the branches of an If can reach. The cures edit the branches in place."""
 
+from collections.abc import Mapping
+
 import onnx_ir as ir
 
 from opfuse.ascend.quirks.definition import limit
@@ -93,7 +95,20 @@ def _show_captures(branch: ir.Graph, names: Names) -> None:
         _prepend(branch, copy)
 
 
+def link_returned_values(graph: ir.Graph, names: Names, outer: Mapping[str | None, ir.Value]) -> None:
+    """A subgraph that returns an outer value is loaded with only its name. An Identity ties the two together."""
+    own = {value.name: value for value in graphs.defined_values(graph)}
+    for index, value in enumerate(list(graph.outputs)):
+        if value.name not in own and value.name in outer:
+            graph.append(copy := _copy(outer[value.name], names))
+            graph.outputs[index] = copy.outputs[0]
+    for node in graph:
+        for inner in graphs.subgraphs(node):
+            link_returned_values(inner, names, {**outer, **own})
+
+
 def mend(model: ir.Model, names: Names) -> None:
+    link_returned_values(model.graph, names, {})
     choices = [node for node in graphs.all_nodes(model.graph) if graphs.is_op(node, "If")]
     # The innermost go first, since each Identity is a capture for the branch around it.
     for node in reversed(choices):
