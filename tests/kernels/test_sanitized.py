@@ -18,9 +18,8 @@ def output_of(*command):
 @pytest.mark.sanitized
 def test_odd_sizes_and_illegal_shapes(tmp_path):
     flags = "-DCMAKE_CXX_FLAGS=-O1 -fsanitize=address,undefined -fno-sanitize-recover=all"
-    flags += (
-        " --param=asan-instrumentation-with-call-threshold=0"  # the same checks, compiled in half the time
-    )
+    # The same checks as calls, which compile in half the time.
+    flags += " --param=asan-instrumentation-with-call-threshold=0"
     output_of("cmake", "-S", ROOT, "-B", tmp_path, flags)
     output_of("cmake", "--build", tmp_path, "--parallel", "2", "--target", "opfuse_kernels")
     [library] = tmp_path.rglob("libopfuse_kernels.so")
