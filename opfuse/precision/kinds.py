@@ -70,6 +70,8 @@ def _signature(node: ir.Node, opset: int) -> tuple[list[object], list[object], s
     }
     if node.op_type == "Resize":
         variables.discard("T2")  # the region holds coordinates
+    if node.op_type == "BitCast":
+        variables.clear()
     return [slot.type_str for slot in schema.inputs], [slot.type_str for slot in schema.outputs], variables
 
 

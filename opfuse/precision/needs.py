@@ -20,6 +20,8 @@ LARGEST = 65504 / HEADROOM
 SMALLEST = 2**-14 * HEADROOM
 # A difference this many times smaller than its terms loses 4 of float16's 11 bits.
 _CANCELLATION = 16
+# Beyond this, rounding a logit to float16 can move its probability by 6%.
+_LARGEST_LOGIT = 128
 
 # A huge operand of these can make a huge result.
 _PASS_MASKS = (
@@ -53,8 +55,11 @@ def _out_of_range(ranges: Ranges) -> Needs:
         if size < SMALLEST:
             needs[value] = "a divisor comes too near 0 for float16"
     for value, size in ranges.largest.items():
+        are_logits = any(graphs.is_op(node, "Softmax", "LogSoftmax") for node in graphs.readers(value))
         if size > LARGEST:
             needs[value] = "a value is too large for float16, or nearly so"
+        elif are_logits and size > _LARGEST_LOGIT:
+            needs[value] = "large logits need float32's digits"
         elif 0 < size < SMALLEST:
             needs[value] = "a value is too small for float16"
     return needs

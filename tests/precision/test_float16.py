@@ -137,6 +137,17 @@ def test_a_small_difference_of_large_numbers_stays():
     assert list(converted(original, {"x": f32([999.9, 1000.2])})[1]) == ["d"]
 
 
+def test_large_logits_stay():
+    original = model("(float[2] x) => (float[2] y) { y = Softmax(x) }")
+    assert "logits" in converted(original, {"x": f32([3000, 3000.9])})[1]["y"]
+
+
+def test_bits_are_read_from_float32():
+    loaded = io.load(model("(float[2] x) => (int32[2] y) { y = BitCast<to=6>(x) }", 26))
+    infer(loaded)
+    assert [each.op_type for each in to_float16(loaded, [{"x": f32([1, 2])}])] == ["BitCast"]
+
+
 def test_positions_and_angles_keep_their_digits():
     original = model(
         """(int64[N, 1] p, float[N, 1] t) => (float[N, 4] y, float[N, 1] z) {
