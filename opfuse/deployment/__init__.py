@@ -143,6 +143,10 @@ def _to_float16(model: ir.Model, yardstick: Yardstick) -> list[dict[str, Any]]:
     """Returns the nodes that stay float32."""
     if yardstick.obstacle:
         raise OpfuseError(f"--precision fp16 has to run the model, but {yardstick.obstacle}")
+    # ATC takes an input with a default for a constant, so it can be stored in float16 like any weight.
+    for value in list(model.graph.inputs):
+        if value.is_initializer() and value.name not in yardstick.samples[0].feed:
+            model.graph.inputs.remove(value)
     optimizer.rewrite(model)  # a fused node computes in float32 inside, so its operands can be float16
     models_for_atc.inline_functions(model)
     contrib.expand(model)
@@ -230,7 +234,11 @@ def export_atc(
         notes.append(
             "Each node lists its rank. There is no whole model, since ranks exchange values partway through."
         )
-    if is_float16 and inputs is not None and varying:
+    if is_float16 and inputs is None:
+        notes.append(
+            "Float16 was checked on generated inputs, and real ones can overflow sooner: pass --inputs."
+        )
+    elif is_float16 and varying:
         notes.append(
             "Float16 was checked at the sizes of the given inputs only. Sums grow with the sizes, so give the largest."
         )

@@ -242,3 +242,14 @@ def test_float16_is_not_passed_on_outputs_without_a_number(tmp_path):
 def test_strict_does_not_pass_a_shard_folder_unjudged(cli):
     Path("shards").mkdir()
     assert "--strict" in cli("atc", "shards", "-o", "out", *SOC, "--strict").err
+
+
+def test_weights_that_are_also_inputs_become_float16(tmp_path):
+    original = model(
+        "(float[2, 64] x, float[64, 64] w) => (float[2, 64] y) { y = MatMul(x, w) }", w=normal(64, 64)
+    )
+    assert "pass --inputs" in " ".join(opfuse.export_atc(original, tmp_path, SOC[1], precision="fp16").notes)
+    expanded = onnx.load(tmp_path / "whole_model/expanded.onnx")
+    assert [each.data_type for each in expanded.graph.initializer] == [onnx.TensorProto.FLOAT16]
+    x = normal(2, 64)
+    assert_close(run_stock(expanded, {"x": x})[0], x @ normal(64, 64), 2e-2)
