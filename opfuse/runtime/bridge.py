@@ -8,7 +8,7 @@ import functools
 import json
 import math
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from ctypes import POINTER, c_char_p, c_int32, c_int64, c_size_t, c_void_p
 from typing import Any
 
@@ -113,16 +113,19 @@ def _defined_name(operator: Operator) -> str:
     return name
 
 
-def route_to_python(model: ir.Model, nodes: Iterable[FusedNode], options: Any) -> None:
+def route_to_python(model: ir.Model, nodes: Sequence[FusedNode], options: Any) -> None:
     """Point these nodes at the bridge, which learns each one's operator and attributes from one string."""
     with _lock:
-        names = {name: _defined_name(operator) for name, operator in OPERATORS.items()}
+        # Defining them all at once keeps the domain the same for the next session.
+        records = [*OPERATORS.values(), *(fused.operator for fused in nodes)]
+        distinct = {id(each): each for each in records if not each.specialised}
+        names = {key: _defined_name(operator) for key, operator in distinct.items()}
         # A domain of its own lets one SessionOptions serve both this back end and the native one.
         domain = _bridge().opfuse_bridge_domain().decode()
         options.register_custom_ops_library(library_path())
     model.opset_imports[domain] = DOMAIN_VERSION
     for fused in nodes:
-        fused.node.domain, fused.node.op_type, fused.node.overload = domain, names[fused.operator.name], ""
+        fused.node.domain, fused.node.op_type, fused.node.overload = domain, names[id(fused.operator)], ""
         fused.node.attributes.clear()
         _records[id(fused.operator)] = fused.operator
         fused.node.attributes.add(ir.AttrString("node", json.dumps([id(fused.operator), fused.attributes])))

@@ -101,7 +101,7 @@ class Builder:
         if operator.name not in OPERATORS:
             raise OpfuseError(f"{operator.name} is not registered; pass it to opfuse.plugins.register")
         with operator.named_in_refusals():
-            complete = operator.complete(attributes)
+            complete, operator = operator.complete(attributes), operator.for_call(attributes)
             expected = operator.check([None if v is None else facts_of(v) for v in inputs], complete)
         if self._in_body:
             if operator.body is None:

@@ -131,6 +131,8 @@ class Operator:
     chip_dtype_clash: Callable[..., str | None] | None = None
     # For a built-in one that ATC parses by itself, as an `NPU*` node.
     npu_plugin: NpuPlugin | None = None
+    # For a built-in one whose operands depend on its attributes: attributes -> the record of such a call.
+    specialised: Callable[..., Operator] | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "has_kernel", self.built_in and self.has_kernel is not False)
@@ -141,6 +143,10 @@ class Operator:
     def is_huaweis(self) -> bool:
         """Worked out on demand, so that a user's copy of a built-in record does not inherit the claim."""
         return self.built_in if self.in_cann is None else self.in_cann
+
+    def for_call(self, attributes: Mapping[str, Any]) -> Operator:
+        """The record that describes a call with these attributes, which for most operators is this one."""
+        return self.specialised(**self.complete(attributes)) if self.specialised else self
 
     def call(self, part: str, /, *operands: Any, **attributes: Any) -> list[Any]:
         """The results of one of the record's functions. An exception in it names the operator."""
@@ -226,6 +232,8 @@ class Operator:
 
     def check(self, inputs: Sequence[Facts | None], attributes: Mapping[str, Any]) -> list[Facts]:
         """The outputs' facts. Raises IllegalOperandsError if the call cannot be right."""
+        if self.specialised:
+            return self.for_call(attributes).check(inputs, attributes)
         bound = self.bind_types(inputs)
         try:
             shapes = self.call("infer", *self.padded(inputs), **self.complete(attributes))
@@ -271,11 +279,14 @@ class Operator:
     def __call__(self, *inputs: Array | None, **attributes: Any) -> list[Array]:
         """Check the operands and run the NumPy implementation."""
         with self.named_in_refusals():
-            expected = self.check(
+            record = self.for_call(attributes)
+            expected = record.check(
                 [None if each is None else Facts.of_array(each) for each in inputs], attributes
             )
             with np.errstate(all="ignore"):
-                return self.results("compute", expected, *self.padded(inputs), **self.complete(attributes))
+                return record.results(
+                    "compute", expected, *record.padded(inputs), **self.complete(attributes)
+                )
 
     @contextlib.contextmanager
     def named_in_refusals(self) -> Iterator[None]:
@@ -330,6 +341,7 @@ class FusedNode:
             )
             operator = OPERATORS[node.op_type]
             attributes = operator.complete({name: given.value for name, given in node.attributes.items()})
+            operator = operator.for_call(attributes)
             fused = FusedNode(node, operator, operator.padded(node.inputs), attributes)
             results = fused._output_facts()
             available = len(results)

@@ -168,7 +168,8 @@ def attach_functions(model: ir.Model) -> None:
             if node.domain != DOMAIN:
                 continue
             has_fused_nodes = True
-            if node.op_type in OPERATORS and OPERATORS[node.op_type].body is None:
+            record = OPERATORS.get(node.op_type)
+            if record and record.body is None and not record.specialised:
                 node.overload = ""
                 continue
             old = stored.get(node.op_identifier())
