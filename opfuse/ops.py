@@ -81,7 +81,22 @@ def _arrays(operator: Operator, given: Mapping[str, Any]) -> list[Array | None]:
     return arrays
 
 
+def _specialised_call(operator: Operator) -> Callable[..., Any]:
+    """The attributes say what the inputs are, so they come by keyword."""
+
+    def call(*inputs: Any, **attributes: Any) -> Any:
+        with operator.named_in_refusals():
+            record = operator.for_call(attributes)
+        return _eager_call(record)(*inputs, **attributes)
+
+    call.__name__ = call.__qualname__ = _python_name(operator.name)
+    call.__doc__ = operator.summary
+    return call
+
+
 def _eager_call(operator: Operator) -> Callable[..., Any]:
+    if operator.specialised:
+        return _specialised_call(operator)
     parameters = _parameters(operator)
     signature = inspect.Signature(list(parameters.values()))
 

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import os
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import onnx
@@ -18,7 +18,7 @@ from opfuse.core.graph import graphs
 from opfuse.core.inference import infer, interface
 from opfuse.core.io import stash
 from opfuse.core.operators.operator import fused_nodes
-from opfuse.core.rules import bodies
+from opfuse.core.rules import Rule, bodies
 from opfuse.core.rules.driver import Driver
 from opfuse.core.rules.inlining import Inlining
 from opfuse.hardware.targets import find_target
@@ -80,6 +80,16 @@ def _function_notes(left: Mapping[ir.Function, str]) -> list[str]:
     return notes
 
 
+def _run(driver: Driver, rules: Sequence[Rule]) -> list[Miss]:
+    """A near miss stays in the report even if its nodes then join a chain, since its own operator would gain more."""
+    driver.run(rules)
+    earlier = {each[0]: recording.miss(*each) for each in driver.declined}
+    driver.survey(rules)
+    kept = {node: miss for node, miss in earlier.items() if node.graph is not None or not miss.lookalike}
+    later = [each for each in driver.declined if each[0] not in kept]
+    return [*kept.values(), *(recording.miss(*each) for each in later)]
+
+
 def rewrite(
     model: ir.Model, target: str = "generic", passes: Iterable[str] | None = None, skip: Iterable[str] = ()
 ) -> Report:
@@ -106,10 +116,9 @@ def rewrite(
         notes = _function_notes(inlining.left)
         for value in stale:
             value.type = value.shape = None  # a runtime would believe it
-        driver.run(rules)
+        misses = _run(driver, rules)
         if driver.origins:
             provenance.write(model, [*provenance.read(model), *driver.origins])
-        misses = [recording.miss(*each) for each in driver.declined]
         inlining.close(is_edited=bool(fusions))
         misses += chosen.lower(model)
     if chosen.chip and chosen.chip.advice:

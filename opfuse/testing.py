@@ -191,14 +191,15 @@ def _generated(
     operator: Operator, attributes: Mapping[str, Any]
 ) -> Iterator[tuple[_Inputs, Mapping[str, Any]]]:
     for case in operator.cases or [Case([_SHAPE] * len(operator.inputs))]:
-        for dtypes in operator.combinations(operator.types):
+        record = operator.for_call({**case.attributes, **attributes})
+        for dtypes in record.combinations(record.types):
             try:
-                slots = zip(dtypes, operator.padded(case.shapes), strict=False)
+                slots = zip(dtypes, record.padded(case.shapes), strict=False)
                 like = [None if shape is None else (dtype, tuple(shape)) for dtype, shape in slots]
                 settings = operator.complete({**case.attributes, **attributes})
                 if not operator.cases:  # a case's shapes need only suit its `example`
                     operator.check([Facts(*each) for each in like if each], settings)
-                arrays, settings = example(operator, like, settings)
+                arrays, settings = example(record, like, settings)
                 operator.check([None if each is None else Facts.of_array(each) for each in arrays], settings)
             except IllegalOperandsError as error:
                 raise OpfuseError(
@@ -220,12 +221,14 @@ def check_op(operator: Operator | str, /, *inputs: Array | None, **attributes: A
             raise OpfuseError(f"there is no operator '{operator}'{did_you_mean(operator, OPERATORS)}")
         operator = OPERATORS[operator]
     plugins.register(operator)
-    given = [None if each is None else np.asarray(each) for each in operator.padded(inputs)]
+    padded = operator.for_call(attributes).padded(inputs) if inputs else []
+    given = [None if each is None else np.asarray(each) for each in padded]
     for arrays, settings in [(given, attributes)] if inputs else _generated(operator, attributes):
         try:
-            _check_results(operator, arrays, settings)
-            if operator.bprop or operator.body:
-                _check_gradient(operator, arrays, settings)
+            record = operator.for_call(settings)
+            _check_results(record, arrays, settings)
+            if record.bprop or record.body:
+                _check_gradient(record, arrays, settings)
         except OpfuseError as error:
             dtypes = ", ".join(dtype_name(Facts.of_array(each).dtype) for each in arrays if each is not None)
             message = str(error) if str(error).startswith(operator.name) else f"{operator.name}: {error}"

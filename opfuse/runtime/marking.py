@@ -8,7 +8,7 @@ from opfuse.core.building.builder import Builder
 from opfuse.core.graph import dims
 from opfuse.core.graph.facts import Facts, set_facts
 from opfuse.core.operators.operator import FusedNode, fused_nodes
-from opfuse.runtime.policy import reason_to_expand
+from opfuse.runtime.policy import plugins_expression, reason_to_expand
 from opfuse.runtime.readiness import PLAIN, READY
 
 
@@ -32,9 +32,13 @@ def _function_is_plain(model: ir.Model, fused: FusedNode) -> bool:
     ]
 
 
-def _runs_as_saved(fused: FusedNode) -> bool:
+def _runs_as_saved(fused: FusedNode, opset: int) -> bool:
     """Without a kernel it needs a function, and not an overload, which older ONNX Runtimes ignore."""
-    return bool(fused.operator.has_kernel) or (fused.operator.body is not None and not fused.node.overload)
+    if fused.operator.has_kernel:
+        return True
+    return (
+        fused.operator.body is not None and not fused.node.overload and not plugins_expression(fused, opset)
+    )
 
 
 def mark_if_ready(model: ir.Model) -> None:
@@ -44,7 +48,7 @@ def mark_if_ready(model: ir.Model) -> None:
     nodes = fused_nodes(model.graph)
     plain = [fused for fused in nodes if reason_to_expand(fused)]
     one_per_function = {fused.node.op_identifier(): fused for fused in plain}
-    if not nodes or not all(map(_runs_as_saved, nodes)):
+    if not nodes or not all(_runs_as_saved(fused, model.opset_imports.get("", 1)) for fused in nodes):
         return
     if all(_function_is_plain(model, fused) for fused in one_per_function.values()):
         model.metadata_props[READY] = "1"

@@ -5,11 +5,14 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from opfuse.core.building.builder import Builder
+from opfuse.core.expressions import Expression, reading
 from opfuse.core.graph import graphs
 from opfuse.core.graph.facts import BFLOAT16, facts_of
-from opfuse.core.operators.operator import FusedNode
+from opfuse.core.operators.operator import OPERATORS, FusedNode, fused_nodes
 from opfuse.core.rules import bodies
 from opfuse.errors import OpfuseError
+
+_ELEMENTWISE = "Elementwise"
 
 
 def reason_to_expand(fused: FusedNode) -> str | None:
@@ -40,6 +43,26 @@ def _lower(b: Builder, fused: FusedNode) -> Sequence[ir.Value] | None:
     for slot, result, facts in zip(operator.outputs, results, expected, strict=False):
         operator.require_like("plain_nodes", slot, facts_of(result), facts)
     return results
+
+
+def plugins_expression(fused: FusedNode, opset: int) -> Expression | None:
+    """The expression of a plugin's node, if its body is elementwise."""
+    if fused.operator.built_in:
+        return None
+    return reading.read_body(fused.operator, fused.input_facts, fused.attributes, opset)
+
+
+def _as_elementwise(b: Builder, fused: FusedNode) -> Sequence[ir.Value] | None:
+    expression = plugins_expression(fused, b.opset)
+    if expression is None:
+        return None
+    return b.fused(OPERATORS[_ELEMENTWISE], *filter(None, fused.inputs), expression=str(expression))
+
+
+def use_elementwise_kernel(model: ir.Model) -> int:
+    """Give the kernel of expressions to plugins' nodes whose bodies are elementwise, and say to how many."""
+    has_plugins = any(not fused.operator.built_in for fused in fused_nodes(model.graph))
+    return bodies.expand(model, _as_elementwise) if has_plugins and OPERATORS[_ELEMENTWISE].built_in else 0
 
 
 def expand_where_faster(model: ir.Model) -> int:

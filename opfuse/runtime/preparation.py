@@ -57,6 +57,8 @@ def _fit_graph(model: ir.Model, backend: str, options: Any, uses_kernels: bool) 
     """Says whether that changed the model."""
     infer(model)
     changed = policy.expand_where_faster(model) > 0
+    if uses_kernels:
+        changed |= policy.use_elementwise_kernel(model) > 0
     nodes = fused_nodes(model.graph)
     if uses_kernels:
         options.register_custom_ops_library(library.library_path())

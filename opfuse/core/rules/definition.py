@@ -1,7 +1,7 @@
 """A rule looks at a match and answers with a replacement or a reason. It never edits the graph."""
 
 import bisect
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
@@ -40,6 +40,9 @@ class Rule:
     default: bool = True
     # Whether a larger pattern may go first. If not, `order` is the rule's fixed place.
     goes_by_size: bool = False
+    # For a rule that surveys a whole graph in place of matching its pattern: the sites there, which share no node.
+    # Such a rule runs once, after all others.
+    sites: Callable[[ir.Graph], Iterable[Match]] | None = None
 
     @property
     def built_in(self) -> bool:
@@ -75,15 +78,15 @@ _LAST_PLACE = 100
 
 def in_order(rules: Collection[Rule]) -> list[Rule]:
     """Larger patterns first. No rule moves past one that has an `order`."""
-    fixed = sorted((each.order, each.name) for each in rules if not each.goes_by_size)
+    fixed = sorted((each.order, each.name) for each in rules if not each.goes_by_size and not each.sites)
     placed = [(each.pattern.size, _PLACES[each.name]) for each in rules if each.name in _PLACES]
 
-    def rank(rule: Rule) -> tuple[int, bool, int, int, str]:
+    def rank(rule: Rule) -> tuple[bool, int, bool, int, int, str]:
         size = rule.pattern.size
         before_smaller = min((place for other, place in placed if other < size), default=_LAST_PLACE)
         place = _PLACES.get(rule.name, before_smaller) if rule.goes_by_size else rule.order
         stage = bisect.bisect_left(fixed, (place, rule.name))
-        return stage, not rule.goes_by_size, -size, place, rule.name
+        return rule.sites is not None, stage, not rule.goes_by_size, -size, place, rule.name
 
     return sorted(rules, key=rank)
 

@@ -139,6 +139,7 @@ class Driver:
 
         Nodes whose results nobody reads are passed over, unless `include_dead`.
         """
+        rules = [rule for rule in rules if not rule.sites]
         while True:
             before, inner_first = self.edit_count, list(graphs.graphs_within(self._model.graph))[::-1]
             for graph in inner_first:
@@ -147,6 +148,18 @@ class Driver:
             if self.edit_count == before or len(inner_first) == 1:
                 break
         self._skip_round_trips()
+
+    def survey(self, rules: Sequence[Rule]) -> None:
+        """Apply the rules that find their own sites. From then on, `declined` has only their answers."""
+        self._declined.clear()
+        for rule in rules:
+            for graph in list(graphs.graphs_within(self._model.graph))[::-1]:
+                if rule.sites and (matches := list(rule.sites(graph))):
+                    progress.step(f"Running the pass {rule.name}")
+                    editor = Editor(graph, self._names)
+                    for match in matches:
+                        self._try(rule, match.root, editor, set(), [match])
+                    editor.finish()
 
     def _skip_round_trips(self) -> None:
         for graph in graphs.graphs_within(self._model.graph) if self._reshapes else ():
@@ -177,16 +190,19 @@ class Driver:
             edits = []
             for root in editor.in_order(queue):
                 is_wanted = root.graph is graph and (include_dead or any(map(graphs.is_used, root.outputs)))
-                if is_wanted and root in queue and (edit := self._try(rule, root, editor, queue)):
+                matches = (each for value in root.outputs for each in rule.pattern.matches(value))
+                if is_wanted and root in queue and (edit := self._try(rule, root, editor, queue, matches)):
                     edits.append(edit)
             queue.clear()
             enqueue(_near(edits))
         editor.finish()
 
-    def _try(self, rule: Rule, root: ir.Node, editor: Editor, queue: set[ir.Node]) -> Edit | None:
+    def _try(
+        self, rule: Rule, root: ir.Node, editor: Editor, queue: set[ir.Node], matches: Iterable[Match]
+    ) -> Edit | None:
         site, makers = graphs.label(root), self._makers.get(root, frozenset())
         self._declined.get(root, {}).pop(rule.name, None)
-        for match in (each for value in root.outputs for each in rule.pattern.matches(value)):
+        for match in matches:
             if rule.built_in and any(map(_is_plugins, match.nodes)):
                 continue  # its pattern means opfuse's operator of that name
             builder = _RuleBuilder(self._model.opset_imports.get("", 1), self._catalogue, self._for_chip)

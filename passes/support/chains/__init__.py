@@ -1,0 +1,1 @@
+"""What the pass `elementwise` needs to know of a whole graph."""
