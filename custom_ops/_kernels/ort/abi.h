@@ -11,6 +11,7 @@ constexpr uint32_t kApiVersion = 18;
 constexpr int kInvalidArgument = 2;
 constexpr int kRequired = 0;
 constexpr int kOptional = 1;
+constexpr int kVariadic = 2;
 
 struct Status;
 struct SessionOptions;

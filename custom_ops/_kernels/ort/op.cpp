@@ -60,7 +60,9 @@ struct DefinedOp : ort::CustomOp {
 
 const Signature& of(const ort::CustomOp* op) { return static_cast<const DefinedOp*>(op)->signature; }
 
-int characteristic(const Operand& operand) { return operand.optional ? ort::kOptional : ort::kRequired; }
+int characteristic(const Operand& operand) {
+  return operand.variadic ? ort::kVariadic : operand.optional ? ort::kOptional : ort::kRequired;
+}
 
 ort::CustomOp callbacks(bool in_place) {
   using Op = const ort::CustomOp*;
@@ -76,7 +78,7 @@ ort::CustomOp callbacks(bool in_place) {
   op.GetOutputCharacteristic = [](Op self, size_t i) { return characteristic(of(self).outputs[i]); };
   op.GetInputMemoryType = [](Op, size_t) { return 0; };
   op.GetVariadicInputMinArity = op.GetVariadicOutputMinArity = [](Op) { return 1; };
-  op.GetVariadicInputHomogeneity = op.GetVariadicOutputHomogeneity = [](Op) { return 1; };
+  op.GetVariadicInputHomogeneity = op.GetVariadicOutputHomogeneity = [](Op) { return 0; };
   op.GetStartVersion = [](Op) { return 1; };
   op.GetEndVersion = [](Op) { return INT_MAX; };
   op.CreateKernelV2 = [](Op self, const void*, const ort::KernelInfo* info, void** kernel) {
@@ -142,7 +144,8 @@ std::string Attributes::text(const char* name, const char* fallback) const {
   }
   std::string value(size, '\0');
   check(api(ort::KernelInfoGetAttribute_string, info_, name, value.data(), &size));
-  return value.c_str();
+  value.pop_back();  // the terminator
+  return value;
 }
 
 size_t Context::input_count() const {

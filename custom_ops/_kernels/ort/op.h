@@ -79,7 +79,11 @@ using Kernel = std::function<void(const Context&)>;
 struct Operand {
   DType dtype;
   bool optional = false;
+  bool variadic = false;
 };
+
+// One operand or more, each of any dtype. The kernel checks them, and the model gives each output's dtype.
+constexpr Operand kAnyOperands{DType{}, false, true};
 
 // One dtype combination of an operator.
 struct Signature {
