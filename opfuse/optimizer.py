@@ -22,7 +22,7 @@ from opfuse.core.rules import Rule, bodies
 from opfuse.core.rules.driver import Driver
 from opfuse.core.rules.inlining import Inlining
 from opfuse.hardware.targets import find_target
-from opfuse.report import recording
+from opfuse.report import lost_facts, recording
 from opfuse.report.report import Fusion, Miss, Report, Verdict
 from opfuse.runtime import marking
 
@@ -80,14 +80,14 @@ def _function_notes(left: Mapping[ir.Function, str]) -> list[str]:
     return notes
 
 
-def _run(driver: Driver, rules: Sequence[Rule]) -> list[Miss]:
+def _run(driver: Driver, rules: Sequence[Rule]) -> dict[ir.Node, Miss]:
     """A near miss stays in the report even if its nodes then join a chain, since its own operator would gain more."""
     driver.run(rules)
     earlier = {each[0]: recording.miss(*each) for each in driver.declined}
     driver.survey(rules)
     kept = {node: miss for node, miss in earlier.items() if node.graph is not None or not miss.lookalike}
     later = [each for each in driver.declined if each[0] not in kept]
-    return [*kept.values(), *(recording.miss(*each) for each in later)]
+    return kept | {each[0]: recording.miss(*each) for each in later}
 
 
 def rewrite(
@@ -116,7 +116,9 @@ def rewrite(
         notes = _function_notes(inlining.left)
         for value in stale:
             value.type = value.shape = None  # a runtime would believe it
-        misses = _run(driver, rules)
+        declined = _run(driver, rules)
+        misses = list(declined.values())
+        notes += lost_facts.notes(model, declined, stale)
         if driver.origins:
             provenance.write(model, [*provenance.read(model), *driver.origins])
         inlining.close(is_edited=bool(fusions))
