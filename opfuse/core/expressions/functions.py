@@ -46,6 +46,17 @@ def _elu(x: Array, alpha: Array) -> Array:
     return np.where(x >= 0, x, alpha * np.expm1(x))
 
 
+def _selu(x: Array, alpha: Array, gamma: Array) -> Array:
+    """Adding 0 turns -0 into 0, as ONNX Runtime's exp(x) - 1 does."""
+    return np.asarray(gamma * np.where(x > 0, x, alpha * np.expm1(x + 0)))
+
+
+def _clip(x: Array, low: Array, high: Array) -> Array:
+    """A bound that is NaN bounds nothing."""
+    raised = np.where(x < low, low, x)
+    return np.where(high < raised, high, raised)
+
+
 def _hard_sigmoid(x: Array, alpha: Array | float, beta: Array | float) -> Array:
     return np.asarray(np.clip((alpha * x).astype(np.float32) + np.float64(beta), 0, 1))
 
@@ -66,7 +77,7 @@ FUNCTIONS = {
     "Pow": Function(np.power, _TWO, is_costly=True),
     "Min": Function(np.minimum, _TWO),
     "Max": Function(np.maximum, _TWO),
-    "Clip": Function(lambda x, low, high: np.minimum(np.maximum(x, low), high), (NUMBER,) * 3),
+    "Clip": Function(_clip, (NUMBER,) * 3),
     "Neg": Function(np.negative),
     "Abs": Function(np.abs),
     "Sign": Function(np.sign),
@@ -81,8 +92,8 @@ FUNCTIONS = {
     "Cos": _costly(np.cos),
     "Tanh": _costly(np.tanh),
     "Erf": _costly(np.vectorize(math.erf, otypes=[np.float64])),
-    "Relu": Function(lambda x: np.maximum(x, 0)),
-    "PRelu": Function(lambda x, slope: np.where(x > 0, x, x * slope), _TWO),
+    "Relu": Function(lambda x: np.where(x < 0, 0, x)),
+    "PRelu": Function(lambda x, slope: np.where(x < 0, x * slope, x), _TWO),
     "LeakyRelu": Function(lambda x, alpha: np.where(x >= 0, x, x * alpha), settings=("alpha",)),
     "HardSigmoid": Function(_hard_sigmoid, settings=("alpha", "beta")),
     "HardSwish": Function(lambda x: x * _hard_sigmoid(x, float(np.float32(1 / 6)), 0.5)),
@@ -90,7 +101,7 @@ FUNCTIONS = {
     "Softplus": _costly(_softplus),
     "Softsign": _costly(lambda x: x / (1 + np.abs(x))),
     "Elu": _costly(_elu, "alpha"),
-    "Selu": _costly(lambda x, alpha, gamma: gamma * _elu(x, alpha), "alpha", "gamma"),
+    "Selu": _costly(_selu, "alpha", "gamma"),
     "Mish": _costly(lambda x: x * np.tanh(_softplus(x))),
     "Gelu": _costly(lambda x: x / 2 * _erfc(-x / math.sqrt(2))),
     # Gelu with approximate="tanh".
