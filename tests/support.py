@@ -85,8 +85,8 @@ def fuse(original, *feeds, tolerance=1e-5, **options):
 
 
 def declined(original, **options):
-    """Optimise, check that nothing was fused or changed, and return the reasons."""
-    result = opfuse.optimize(original, verify=False, **options)
+    """Check that no pattern was fused or changed anything, and return the reasons. What is left may be a chain."""
+    result = opfuse.optimize(original, verify=False, **{"skip": ["elementwise"], **options})
     assert not result.report.fused
     assert operators(result.model) == operators(original)
     return " | ".join(miss.reason for miss in result.report.declined)

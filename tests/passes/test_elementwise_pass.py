@@ -1,4 +1,6 @@
+import json
 import re
+from pathlib import Path
 from collections import Counter
 
 import numpy as np
@@ -213,6 +215,13 @@ def test_float16_gives_onnx_runtimes_bits(body):
     assert operators(fuse(original, {"x": x}, tolerance=0).model) == {"Elementwise": 1}
 
 
+def test_each_bfloat16_node_rounds():
+    original = chain("a = Add(x, big) y = Sub(a, big)", "bfloat16[N] x", "bfloat16[N] y", big=np.array(192, BF16))
+    x = (normal(50) * 9).astype(BF16)
+    [got] = opfuse.InferenceSession(opfuse.optimize(original, verify=False).model).run(None, {"x": x})
+    np.testing.assert_array_equal(got.astype(np.float32), np.rint(x.astype(np.float32)))
+
+
 def test_other_dtypes_and_unknown_ranks_stay():
     for dtype in "double", "int64":
         original = chain("a = Neg(x) y = Mul(a, x)", f"{dtype}[N] x", f"{dtype}[N] y")
@@ -326,6 +335,8 @@ def test_a_plugin_goes_first_and_gets_the_kernel(tmp_path):
     assert operators(result.model) == {"Elementwise": 1, "Square": 1}
     result.save(tmp_path / "fused.onnx")
     options = session_options()
-    options.optimized_model_filepath = str(tmp_path / "run.onnx")
-    opfuse.InferenceSession(tmp_path / "fused.onnx", options)
-    assert operators(onnx.load(tmp_path / "run.onnx")) == {"Elementwise": 2}
+    options.enable_profiling, options.profile_file_prefix = True, str(tmp_path / "profile")
+    session = opfuse.InferenceSession(tmp_path / "fused.onnx", options)
+    session.run(None, {"x": normal(3, 12)})
+    events = json.loads(Path(session.end_profiling()).read_text())
+    assert [each["args"]["op_name"] for each in events if each["cat"] == "Node"] == ["Elementwise"] * 2

@@ -111,15 +111,7 @@ class _Reader:
             return self._step("ToFloat", name)
         if dtype == BOOL:
             return self._step("ToBool", name)
-        # Where the graph leaves a 16-bit type, it has asked for a value of that type.
-        if source not in self.inputs and dtype_of(source) in _ROUNDINGS and dtype != dtype_of(source):
-            name = self._rounded(name, dtype_of(source))
-        return name if dtype in (FLOAT32, dtype_of(source)) else self._rounded(name, dtype)
-
-    def _rounded(self, name: str, dtype: ir.DataType | None) -> str:
-        assert dtype is not None
-        is_rounded = any(step.name == name and step.function == _ROUNDINGS[dtype] for step in self.steps)
-        return name if is_rounded else self._step(_ROUNDINGS[dtype], name)
+        return self._step(_ROUNDINGS[dtype], name) if dtype in _ROUNDINGS and dtype != dtype_of(source) else name
 
     def _bound(self, clip: ir.Node, index: int, name: str) -> Term:
         if (given := graphs.optional_operand(clip, index)) is not None:
@@ -155,7 +147,10 @@ class _Reader:
         return self._step(function, *self._terms_of(node), *settings)
 
     def read(self, node: ir.Node) -> None:
-        self._terms[node.outputs[0]] = self._result(node)
+        name = self._result(node)
+        if dtype_of(node.outputs[0]) == BFLOAT16 and node.op_type not in (*_CASTS, "Identity"):
+            name = self._step("ToBFloat16", name)
+        self._terms[node.outputs[0]] = name
 
     def expression(self, results: Iterable[ir.Value]) -> Expression:
         outputs = tuple(Port(self.name(value), dtype_of(value) or FLOAT32) for value in results)
@@ -167,8 +162,8 @@ def read(
 ) -> tuple[Expression, list[ir.Value]]:
     """The expression of readable nodes in running order, and the value of each of its inputs.
 
-    Scalar constants become literals where `may_inline` allows. Between two nodes of a 16-bit type, a value stays
-    float32, as it does in ONNX Runtime.
+    Scalar constants become literals where `may_inline` allows. A float16 node's result stays float32, as it does in
+    ONNX Runtime. That has no bfloat16 arithmetic to agree with, so a bfloat16 node rounds, as ONNX defines it.
     """
     reader = _Reader(may_inline)
     for node in nodes:
