@@ -84,9 +84,9 @@ def fuse(original, *feeds, tolerance=1e-5, **options):
     return result
 
 
-def declined(original, **options):
+def declined(original, skip=(), **options):
     """Check that no pattern was fused or changed anything, and return the reasons. What is left may be a chain."""
-    result = opfuse.optimize(original, verify=False, **{"skip": ["elementwise"], **options})
+    result = opfuse.optimize(original, verify=False, skip=["elementwise", *skip], **options)
     assert not result.report.fused
     assert operators(result.model) == operators(original)
     return " | ".join(miss.reason for miss in result.report.declined)

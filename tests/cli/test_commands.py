@@ -50,7 +50,7 @@ def test_optimize_run_expand(cli, backend):
 
 
 def test_nothing_to_fuse_is_no_failure(cli):
-    done = cli("optimize", "model.onnx", "-o", "out.onnx", "--skip", "scale")
+    done = cli("optimize", "model.onnx", "-o", "out.onnx", "--skip", "scale,elementwise")
     assert (done.status, "Nothing was fused" in done.out, Path("out.onnx").exists()) == (0, True, True)
 
 

@@ -44,7 +44,7 @@ def test_the_head_removes_the_logits():
 def test_repeats_are_one_line():
     body = " ".join(f"p{i} = Mul(h{i}, x) h{i + 1} = Add(p{i}, x)" for i in range(120))
     original = model(f"(float[N, 4] h0, float[N, 4] x) => (float[N, 4] h120) {{ {body} }}")
-    assert [line[:20] for line in report_of(original).decisions().splitlines()[1:]] == [
+    assert [line[:20] for line in report_of(original, skip=["elementwise"]).decisions().splitlines()[1:]] == [
         "Left 120 look-alikes"
     ]
 

@@ -49,7 +49,7 @@ def test_a_reader_inside_a_subgraph_counts():
                        else_branch = e() => (float[2, 3] r) { r = Abs(y) }> }""",
         **WEIGHTS,
     )
-    assert not fuse(original, {"x": X, "c": np.array(True)}).report.fused
+    assert not fuse(original, {"x": X, "c": np.array(True)}, passes=["scale"]).report.fused
 
 
 def test_only_what_the_rewrite_made_dead_is_removed():

@@ -28,7 +28,7 @@ def test_a_larger_pattern_goes_first_unless_it_has_an_order(order, winner):
         return b.Max(b.Sum(b.Mul(match["x"], match["s"]), match["b"], b.like(0, match["x"])), 0.0)
 
     add_rule("mine", op.Relu(x * Var("s") + Var("b")), build, order=order)
-    result = fuse(graph("p = Mul(x, s) a = Add(p, b) y = Relu(a)"), FEED)
+    result = fuse(graph("p = Mul(x, s) a = Add(p, b) y = Relu(a)"), FEED, skip=["elementwise"])
     assert [each.rule for each in result.report.fused] == [winner]
 
 
@@ -49,7 +49,7 @@ def test_rules_that_undo_each_other_stop():
     add_rule("there", op.Relu(x), lambda b, match: b.Max(match["x"], 0.0))
     add_rule("back", op.Max(x, 0), lambda b, match: b.Relu(match["x"]))
     add_rule("swap", op.Add(x, Var("z")), lambda b, match: b.Add(match["z"], match["x"]))
-    result = fuse(graph("r = Relu(x) y = Add(r, x)"), FEED)
+    result = fuse(graph("r = Relu(x) y = Add(r, x)"), FEED, skip=["elementwise"])
     assert sorted(each.rule for each in result.report.fused) == ["back", "swap", "there"]
 
 
@@ -59,7 +59,7 @@ def test_a_cascade_against_the_order_of_the_graph_takes_linear_work():
     def calls(count):
         negations = " ".join(f"v{i + 1} = Neg(v{i})" for i in range(count))
         original, profile = graph(f"v0 = Tanh(x) {negations} y = Abs(v{count})"), cProfile.Profile()
-        assert operators(profile.runcall(opfuse.optimize, original, verify=False).model) == {
+        assert operators(profile.runcall(opfuse.optimize, original, verify=False, skip=["elementwise"]).model) == {
             "Tanh": 1,
             "Abs": 1,
         }

@@ -21,11 +21,12 @@ each_operator = pytest.mark.parametrize(
 def calls(operator):
     """Each case, in the fewest combinations that have every dtype of every type variable."""
     for case in operator.cases:
-        for turn in range(max(map(len, operator.types.values()))):
-            types = {name: [allowed[turn % len(allowed)]] for name, allowed in operator.types.items()}
-            slots = zip(operator.combinations(types)[0], operator.padded(case.shapes), strict=False)
+        record = operator.for_call(case.attributes)
+        for turn in range(max(map(len, record.types.values()), default=1)):
+            types = {name: [allowed[turn % len(allowed)]] for name, allowed in record.types.items()}
+            slots = zip(record.combinations(types)[0], record.padded(case.shapes), strict=False)
             like = [None if shape is None else (dtype, shape) for dtype, shape in slots]
-            yield example(operator, like, operator.complete(case.attributes))
+            yield example(record, like, operator.complete(case.attributes))
 
 
 @each_operator
@@ -37,6 +38,8 @@ def test_numpy_body_kernel_and_finite_differences_agree(operator):
 
 @each_operator
 def test_a_wrong_numpy_function_is_noticed(operator):
+    operator = operator.for_call(operator.cases[0].attributes)
+
     def doubled(*inputs, **attributes):
         return [2 * each for each in operator.call("compute", *inputs, **attributes)]
 
@@ -49,6 +52,10 @@ def test_the_eager_call(operator):
     [name] = [each for each in dir(opfuse.ops) if each.replace("_", "") == operator.name.lower()]
     call = getattr(opfuse.ops, name)
     arrays, attributes = next(calls(operator))
+    if operator.specialised:
+        results = call(*arrays, **attributes)
+        np.testing.assert_array_equal(results, operator(*arrays, **attributes), strict=True)
+        return
     given = {slot.name: array for slot, array in zip(operator.inputs, arrays, strict=True)} | attributes
     by_letters = {name.replace("_", "").lower(): value for name, value in given.items()}
     results = call(*(by_letters[each.replace("_", "")] for each in inspect.signature(call).parameters))

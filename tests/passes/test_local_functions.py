@@ -47,13 +47,17 @@ def local_functions(proto):
     return {each.name: each for each in proto.functions if each.domain != "ai.opfuse"}
 
 
+# The functions that are meant to stay are elementwise.
+PATTERNS_ONLY = {"skip": ["elementwise"]}
+
+
 def fuse(original, *feeds):
     """Optimise, and check what must hold of every result."""
-    result = opfuse.optimize(original)
+    result = opfuse.optimize(original, **PATTERNS_ONLY)
     assert result.report.verification.detail.endswith("and so does each site alone")
     assert_same(original, result.model, *feeds)
     for source in original, result.model:
-        assert opfuse.optimize(source, verify=False).model == result.model
+        assert opfuse.optimize(source, verify=False, **PATTERNS_ONLY).model == result.model
     for name, function in local_functions(result.model).items():
         assert canonical(function) == canonical(local_functions(original)[name])
     return result
@@ -77,7 +81,14 @@ def test_a_model_with_nothing_to_fuse_is_unchanged():
     outer = "Outer (x, spare) => (y, same, again) { y = lib.Curve(x) same = Identity(x) again = Abs(y) }"
     original = calling("[first] h, , k = lib.Outer(x, s) y = lib.Curve(k)", outer, CURVE)
     original.functions[0].opset_import.add(domain="other", version=1)
-    assert opfuse.optimize(original).model == io.serialize(io.load(original)).to_proto()
+    assert opfuse.optimize(original, **PATTERNS_ONLY).model == io.serialize(io.load(original)).to_proto()
+
+
+def test_a_chain_may_span_calls():
+    original = calling("h = lib.Curve(x) y = lib.Curve(h)", CURVE)
+    fused = opfuse.optimize(original).model
+    assert operators(fused) == {"Elementwise": 1}
+    assert_same(original, fused, X)
 
 
 def test_only_the_calls_around_a_site_are_opened():

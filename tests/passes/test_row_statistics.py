@@ -116,7 +116,7 @@ def test_the_textbook_form_with_its_softmax():
 
 
 def test_exponentials_that_are_an_output_leave_only_the_tail():
-    result = fuse(megatron((7,), outputs=", float[S, B, 7] e0"), feeds((7,))[0])
+    result = fuse(megatron((7,), outputs=", float[S, B, 7] e0"), feeds((7,))[0], skip=["elementwise"])
     assert [fusion.rule for fusion in result.report.fused] == ["loss-tail"]
     assert "needed in full" in result.report.declined[0].reason
 

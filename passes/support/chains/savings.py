@@ -71,8 +71,11 @@ def objection(nodes: Sequence[ir.Node], for_chip: bool) -> str | None:
     working = [node for node in nodes if not _costs_nothing(node)]
     before = sum(_bytes(each, whole) for node in working for each in {*reading.operands(node), *node.outputs})
     after = sum(_bytes(each, whole) for each in (*inputs, *outputs))
-    if len(working) < 2 or after >= before:
-        return "one node would read and write as many bytes as these do"
+    # ONNX Runtime's Where writes and reads two temporaries.
+    before += sum(4 * _bytes(node.outputs[0], whole) for node in working if node.op_type == "Where")
+    widest = max(_bytes(node.outputs[0], whole) for node in nodes)
+    if len(working) < 2 or before - after < widest:
+        return "one node would read and write nearly as many bytes as these do"
     # In float32, the float16 nodes move twice the bytes. Each Cast moves 6.
     casts = [] if for_chip else _casts_for_runtime(inputs, outputs)
     if casts and after + 6 * len(casts) >= 2 * before:
