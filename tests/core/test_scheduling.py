@@ -59,7 +59,9 @@ def test_a_cascade_against_the_order_of_the_graph_takes_linear_work():
     def calls(count):
         negations = " ".join(f"v{i + 1} = Neg(v{i})" for i in range(count))
         original, profile = graph(f"v0 = Tanh(x) {negations} y = Abs(v{count})"), cProfile.Profile()
-        assert operators(profile.runcall(opfuse.optimize, original, verify=False, skip=["elementwise"]).model) == {
+        assert operators(
+            profile.runcall(opfuse.optimize, original, verify=False, skip=["elementwise"]).model
+        ) == {
             "Tanh": 1,
             "Abs": 1,
         }

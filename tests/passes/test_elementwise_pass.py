@@ -1,7 +1,7 @@
 import json
 import re
-from pathlib import Path
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -82,7 +82,8 @@ def test_every_operator_gives_what_onnx_runtime_gives():
     zeros = {f"zero{index}": np.zeros((1, 12), np.float32) for index in range(len(STEPS))}
     original = chain(
         " ".join(lines),
-        "float[N, 12] x, float[N, 12] z, float[12] gain, " + ", ".join(f"float[1, 12] {name}" for name in zeros),
+        "float[N, 12] x, float[N, 12] z, float[12] gain, "
+        + ", ".join(f"float[1, 12] {name}" for name in zeros),
         outputs,
         half=number(0.5),
         three=np.array(3),
@@ -147,7 +148,9 @@ def test_work_on_a_small_operand_is_not_repeated():
 
 def test_sizes_that_turn_out_to_be_one_broadcast():
     original = chain(
-        "a = Exp(x) b = Mul(a, z) y = Tanh(b)", "float[N, 12] x, float[M, 12] z", "float[N, 12] a, float[?, 12] y"
+        "a = Exp(x) b = Mul(a, z) y = Tanh(b)",
+        "float[N, 12] x, float[M, 12] z",
+        "float[N, 12] a, float[?, 12] y",
     )
     feeds = [{"x": normal(n, 12), "z": normal(m, 12, seed=1)} for n, m in ((1, 4), (4, 1), (4, 4), (1, 0))]
     assert len(fuse(original, *feeds).report.fused) == 1
@@ -216,7 +219,9 @@ def test_float16_gives_onnx_runtimes_bits(body):
 
 
 def test_each_bfloat16_node_rounds():
-    original = chain("a = Add(x, big) y = Sub(a, big)", "bfloat16[N] x", "bfloat16[N] y", big=np.array(192, BF16))
+    original = chain(
+        "a = Add(x, big) y = Sub(a, big)", "bfloat16[N] x", "bfloat16[N] y", big=np.array(192, BF16)
+    )
     x = (normal(50) * 9).astype(BF16)
     [got] = opfuse.InferenceSession(opfuse.optimize(original, verify=False).model).run(None, {"x": x})
     np.testing.assert_array_equal(got.astype(np.float32), np.rint(x.astype(np.float32)))

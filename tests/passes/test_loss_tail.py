@@ -52,7 +52,9 @@ def test_softmax_that_is_read_before_the_loss_is_computed():
 
 
 def test_exponentials_with_another_reader_stay():
-    fused = fuse(tail(f"{LOSS} {SOFTMAX}", more_outputs=", float[N, V] e"), feed(4), skip=["elementwise"]).model
+    fused = fuse(
+        tail(f"{LOSS} {SOFTMAX}", more_outputs=", float[N, V] e"), feed(4), skip=["elementwise"]
+    ).model
     assert (operators(fused)["Exp"], operators(fused)["Div"]) == (1, 0)
 
 

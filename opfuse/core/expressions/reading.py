@@ -111,7 +111,9 @@ class _Reader:
             return self._step("ToFloat", name)
         if dtype == BOOL:
             return self._step("ToBool", name)
-        return self._step(_ROUNDINGS[dtype], name) if dtype in _ROUNDINGS and dtype != dtype_of(source) else name
+        return (
+            self._step(_ROUNDINGS[dtype], name) if dtype in _ROUNDINGS and dtype != dtype_of(source) else name
+        )
 
     def _bound(self, clip: ir.Node, index: int, name: str) -> Term:
         if (given := graphs.optional_operand(clip, index)) is not None:
