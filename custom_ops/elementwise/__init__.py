@@ -8,6 +8,7 @@ from opfuse.core.expressions import Expression, writing
 from opfuse.core.graph import dims
 from opfuse.core.graph.facts import Facts
 from opfuse.core.operators.operator import Attribute, Case, Operand, Operator, register, require
+from opfuse.custom_ops.elementwise import ascend
 
 
 def _shapes(parsed: Expression, *inputs: Facts, expression: str) -> list[dims.Shape | None]:
@@ -50,6 +51,8 @@ ELEMENTWISE = register(
         specialised=_record_for,
         built_in=True,
         in_cann=False,
+        chips={family: {} for family in ascend.FAMILY_LIMITS},
+        family_limits=ascend.FAMILY_LIMITS,
         fusion_type="ELEMWISE",
         cases=tuple(
             Case(

@@ -13,6 +13,7 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
+from opfuse.ascend import kernels
 from opfuse.ascend.singleop import type_name
 from opfuse.ascend.tensors import NodeSpec
 from opfuse.core.graph import graphs
@@ -48,6 +49,12 @@ def caveat(operator: Operator) -> str:
             f"{operator.name} is your own operator: build and install it from its msopgen definition first."
         )
     return f"Huawei documents {operator.name} for aclnn only: whether ATC compiles it is unconfirmed."
+
+
+def caveat_for(spec: NodeSpec) -> str:
+    if spec.kernel is None:
+        return caveat(spec.fused.operator)
+    return f"Single operators and fused.onnx need the generated kernels installed: see {kernels.SCRIPT}."
 
 
 def too_large(spec: NodeSpec) -> bool:
@@ -119,6 +126,8 @@ def aclnn_call(spec: NodeSpec) -> dict[str, Any]:
 def _tiling(spec: NodeSpec, chip: Chip) -> dict[str, Any]:
     """The tiling of the largest shapes that the ranges allow."""
     operator = spec.fused.operator
+    if spec.kernel:
+        return {"source": "none", "reason": "generated, for each call's shapes"}
     if operator.tiling is None:
         return {"source": "none", "reason": "opfuse knows no tiling for this operator"}
     if any(tensor and tensor.largest is None for tensor in spec.inputs):
@@ -162,10 +171,11 @@ def node_record(spec: NodeSpec, chip: Chip, entry: str | None) -> dict[str, Any]
     return {
         **record,
         "status": "documented" if operator.has_graph_prototype else "experimental",
-        "reason": caveat(operator),
+        "reason": caveat_for(spec),
         "entry": entry,
         "om": f"{entry}.om",
         **_form(spec),
+        **({"kernel": spec.kernel.source} if spec.kernel else {}),
         "aclnn": aclnn_call(spec),
         "tiling": _tiling(spec, chip),
     }

@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from opfuse import plugins
 from opfuse.ascend import standalone
+from opfuse.ascend.kernels import Kernel, formulas
 from opfuse.ascend.manifest import caveat
 from opfuse.ascend.singleop import ABSENT_INPUT, attribute_entries
 from opfuse.ascend.tensors import DYNAMIC, NodeSpec
@@ -55,12 +56,11 @@ def plugin_files(operator: Operator) -> dict[str, bytes]:
     return {f"plugin_{operator.name}.py": file.read_bytes() for file in itertools.islice(homes, 1)}
 
 
-def expect_file(operator: Operator) -> str:
-    """msopst passes tensors as dicts, by name, and leaves absent inputs out."""
+def _implementation(operator: Operator) -> str:
     try:
-        implementation = standalone.source_of(operator.compute, "compute")
+        return standalone.source_of(operator.compute, "compute")
     except standalone.NotStandaloneError:
-        implementation = f"""# This operator's NumPy function cannot be written out, so opfuse must be installed.
+        return f"""# This operator's NumPy function cannot be written out, so opfuse must be installed.
 from pathlib import Path
 
 from opfuse import plugins
@@ -72,8 +72,12 @@ if {operator.name!r} not in OPERATORS or OPERATORS[{operator.name!r}].built_in:
         plugins.load_plugin(Path(__file__).with_name(name))
 compute = OPERATORS[{operator.name!r}].compute
 """
+
+
+def _expect_source(operator: Operator, implementation: str, remark: str) -> str:
+    """msopst passes tensors as dicts, by name, and leaves absent inputs out."""
     defaults = {each.name: each.default for each in operator.attributes}
-    return f'''"""The expected results of {operator.name}, for msopst. {caveat(operator)}"""
+    return f'''"""The expected results of {operator.name}, for msopst. {remark}"""
 
 {implementation}
 
@@ -89,6 +93,37 @@ def expect(**given):
     results = compute(*inputs, **attributes)
     return list(results) if isinstance(results, (list, tuple)) else [results]
 '''
+
+
+def expect_file(operator: Operator) -> str:
+    return _expect_source(operator, _implementation(operator), caveat(operator))
+
+
+def expect_files(operator: Operator, kernel: Kernel | None = None) -> dict[str, str | bytes]:
+    """The operator's expect function, and what that loads."""
+    name = f"expect_{operator.name}.py"
+    if kernel and kernel.is_renamed:
+        implementation = formulas.numpy_source(kernel.expression)
+        return {name: _expect_source(operator, implementation, "Its kernel is in kernels/.")}
+    return {**plugin_files(operator), name: expect_file(operator)}
+
+
+def _typical_shapes(spec: NodeSpec) -> list[tuple[int, ...] | None]:
+    shapes = [tensor.sized(_typical) if tensor else None for tensor in spec.inputs]
+    if spec.kernel is None:
+        return shapes
+    # The inputs broadcast, so on each axis the dynamic sizes follow a fixed one, or else the largest of them.
+    tensors = [tensor for tensor in spec.inputs if tensor]
+    sizes: dict[int, list[tuple[bool, int]]] = {}
+    for tensor in tensors:
+        for axis, size in enumerate(tensor.sized(_typical), -len(tensor.shape)):
+            sizes.setdefault(axis, []).append((tensor.shape[axis] not in (DYNAMIC, 1), size))
+    return [
+        tuple(
+            max(sizes[axis])[1] if size == DYNAMIC else size for axis, size in enumerate(shape, -len(shape))
+        )
+        for shape in (tensor.shape for tensor in tensors)
+    ]
 
 
 def _without_gaps(operator: Operator, arrays: Sequence[Array | None]) -> list[Array | None]:
@@ -110,7 +145,8 @@ def case(spec: NodeSpec, name: str) -> tuple[dict[str, Any], Mapping[str, Array]
     operator = spec.fused.operator
     if any(tensor and 0 in tensor.shape for tensor in spec.inputs):
         raise NoCaseError("an input is empty")
-    like = [(tensor.dtype, tensor.sized(_typical)) if tensor else None for tensor in spec.inputs]
+    shapes = zip(spec.inputs, _typical_shapes(spec), strict=True)
+    like = [(tensor.dtype, shape) if tensor and shape is not None else None for tensor, shape in shapes]
     arrays, attributes = example(operator, like, spec.fused.attributes)
     results = operator(*arrays, **attributes)
     files: dict[str, Array] = {}

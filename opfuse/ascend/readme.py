@@ -17,6 +17,18 @@ Only `fused.onnx` needs them. This needs nlohmann's JSON header, and changes not
     export ASCEND_CUSTOM_OPP_PATH="$PWD/parsers${ASCEND_CUSTOM_OPP_PATH:+:$ASCEND_CUSTOM_OPP_PATH}"
 """
 
+_KERNELS = """\
+## Install the generated kernels
+
+`ops.json` and `fused.onnx` call the Ascend C operators in `kernels/`. No other model needs them.
+The first command checks them on any machine with opfuse and a C++ compiler, also after you have edited one.
+
+    opfuse twin .
+    kernels/make_project.sh project
+    (cd project && ./build.sh && build_out/custom_opp_*.run --install-path="$PWD/installed")
+    . project/installed/vendors/*/bin/set_env.bash
+"""
+
 _UNCONFIRMED = """\
 ## What is unconfirmed
 
@@ -26,12 +38,13 @@ Nothing here has run on an NPU or through `atc`.
 - A node that is not found may have a plugin that Huawei has not published.
 - Models are verified in ONNX Runtime, where each `NPU*` node has the meaning that Huawei documents.
   A chip may round otherwise.
-- The recipe for the parser plugins is untried.
+- The recipe for the parser plugins is untried, and no generated kernel has been built with CANN.
 """
 
 _CONTENTS = {
     "whole_model/": "The models for `atc --framework=5`, and the script that compiles one",
     "ops.json": "Each distinct fused node, for `atc --singleop`",
+    "kernels/": "The Ascend C operators that opfuse generated, and a script that makes a project of them",
     "msopst/": "Test cases that check each operator on the device",
     "msopgen/": "Each operator's definition. Never install one of Huawei's own operators from it",
     "mindspore/": "Each operator's op-info",
@@ -71,6 +84,9 @@ def text(manifest: summary.Record) -> str:
     ]
     if found := [*summary.findings(manifest), *manifest["notes"]]:
         parts += ["## What opfuse found\n", _as_code(found)]
-    if "fused" in manifest["whole_models"]:
+    if manifest["kernels"]:
+        formulas = [f"{each['source']}: {'; '.join(each['formula'])}" for each in manifest["kernels"]]
+        parts += [_KERNELS, _as_code(formulas)]
+    if any(name.startswith("whole_model/") and name.endswith("_plugin.cc") for name in manifest["files"]):
         parts.append(_PLUGINS)
     return "\n".join(filter(None, [*parts, _UNCONFIRMED]))

@@ -78,6 +78,8 @@ def findings(manifest: Record) -> list[str]:
     standard = (site for site in manifest["built_in_sites"] if not site["npu_type"])
     for (operator, reason), group in _grouped(standard, "operator", "reason").items():
         lines.append(f"Standard nodes in built_in.onnx ({_nodes(group, operator)}): {reason}")
+    if generated := manifest["kernels"]:
+        lines.append(f"Generated {counted(len(generated), 'Ascend C operator')} in kernels/")
     if models:
         lines += verdict_lines(manifest["verdicts"], manifest["judged_nodes"])
     return lines
@@ -99,7 +101,8 @@ def routes(manifest: Record) -> list[tuple[str, str]]:
         found.append(
             (
                 "whole_model/compile.sh fused",
-                "the whole model with more fused nodes, once its parser plugins are installed",
+                "the whole model with more fused nodes, once its parser plugins "
+                f"{'and kernels ' * bool(manifest['kernels'])}are installed",
             )
         )
     if manifest["needs_input_shape"]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from opfuse.ascend.kernels import Kernel
 from opfuse.core.graph import graphs
 from opfuse.core.graph.dims import Dim
 from opfuse.core.graph.facts import Facts, facts_of
@@ -51,6 +52,8 @@ class NodeSpec:
     # If chips have the model's node in another form: that node, and its form, in which `fused` is the call.
     source: FusedNode | None = None
     form: ChipForm | None = None
+    # The generated operator, if there is one. `fused` is then a call of it.
+    kernel: Kernel | None = None
 
 
 def _range(exact: Dim, low: Dim, high: Dim, may_be_empty: bool) -> tuple[int, int]:
@@ -100,7 +103,12 @@ def _span(size: CheckedSize) -> int | tuple[int, int]:
     return (min(size), max(size)) if isinstance(size, frozenset) else size
 
 
-def node_specs(model: ir.Model, sizes: Mapping[str, Size], chip: Chip | None = None) -> list[NodeSpec]:
+def node_specs(
+    model: ir.Model,
+    sizes: Mapping[str, Size],
+    chip: Chip | None = None,
+    kernels: Mapping[ir.Node, Kernel] | None = None,
+) -> list[NodeSpec]:
     """Derived dimensions such as batch*seq get their range by inferring the model at both ends of it.
 
     Gears count as the range that they span.
@@ -108,7 +116,11 @@ def node_specs(model: ir.Model, sizes: Mapping[str, Size], chip: Chip | None = N
     """
     interface.check_dimension_names(model, sizes)
     spans = {name: _span(checked_size(name, size)) for name, size in sizes.items()}
-    nodes = fused_nodes(model.graph)
+    kernels = kernels or {}
+    nodes = [
+        kernels[each.node].call_for(each) if each.node in kernels else each
+        for each in fused_nodes(model.graph)
+    ]
     for fused in nodes:  # a chip needs room for a required output even where the model leaves it out
         given, required = len(fused.node.outputs), sum(not slot.optional for slot in fused.operator.outputs)
         fused.node.resize_outputs(max(given, required))
@@ -158,6 +170,7 @@ def node_specs(model: ir.Model, sizes: Mapping[str, Size], chip: Chip | None = N
             tuple(None if value is None else runs[2][value] for value in fused.inputs),
             source if source.node in forms else None,
             forms.get(source.node),
+            kernels.get(source.node),
         )
         for source, fused in zip(nodes, calls, strict=True)
     ]

@@ -10,12 +10,13 @@ import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
 from opfuse.ascend import fixups, folding, npu
+from opfuse.ascend.kernels import Kernel, holds_expression
 from opfuse.ascend.lowering import contrib, opsets
 from opfuse.ascend.tensors import Size
 from opfuse.core import io, progress
 from opfuse.core.inference import infer
 from opfuse.core.io import protos
-from opfuse.core.operators.operator import DOMAIN, Operator, fused_nodes
+from opfuse.core.operators.operator import DOMAIN, FusedNode, Operator, fused_nodes
 from opfuse.core.rules import bodies
 from opfuse.core.rules.inlining import Inlining
 from opfuse.errors import OpfuseError
@@ -32,6 +33,7 @@ _ATTENTION_OPSET = 16
 class WholeModels:
     # The operators that have a graph prototype, and users' own, stay in `fused`, as nodes of the default domain.
     fused: io.Serialized
+    # Those that need a parser plugin in the folder. A generated type has its own, beside its kernel.
     kept: list[Operator]
     # None if a user's operator has no body.
     expanded: io.Serialized | None
@@ -63,11 +65,11 @@ def inline_functions(model: ir.Model) -> None:
     infer(model)
 
 
-def _clone(model: ir.Model) -> ir.Model:
-    clone = model.clone()
-    clone.meta.update(model.meta)
-    infer(clone)
-    return clone
+def clone(model: ir.Model) -> ir.Model:
+    copied = model.clone()
+    copied.meta.update(model.meta)
+    infer(copied)
+    return copied
 
 
 def _with_own_skeleton(model: io.Serialized) -> io.Serialized:
@@ -117,7 +119,7 @@ def _built_in_model(
     source: ir.Model, chip: Chip, sizes: Mapping[str, Size], with_attention: bool = True
 ) -> tuple[io.Serialized | None, list[npu.Site], list[str]]:
     """There is no model if it would be the expanded one."""
-    model = _clone(source)
+    model = clone(source)
     sites = npu.prepare(model, chip, sizes, with_attention)
     types = {site.npu_type for site in sites if site.npu_type}
     if not types:
@@ -135,9 +137,21 @@ def _built_in_model(
     return built_in, sites, []
 
 
-def _stays(operator: Operator) -> bool:
+def _stays(fused: FusedNode, kernels: Mapping[ir.Node, Kernel]) -> bool:
+    operator = fused.operator
+    if holds_expression(operator):
+        return fused.node in kernels
     is_users_to_build = bool(operator.chips) and not operator.is_huaweis and not operator.chip_nodes
     return operator.has_graph_prototype or is_users_to_build
+
+
+def _with_generated_types(proto: onnx.ModelProto, model: ir.Model, kernels: Mapping[ir.Node, Kernel]) -> None:
+    """Nodes that call the same function compute the same, so a node's function tells its kernel."""
+    nodes = (fused.node for fused in fused_nodes(model.graph))
+    by_function = {node.op_identifier(): kernels[node] for node in nodes if node in kernels}
+    for node in protos.nodes(proto):
+        if kernel := by_function.get((node.domain, node.op_type, node.overload)):
+            kernel.rename(node)
 
 
 def prepared(model: ir.Model) -> list[str]:
@@ -149,17 +163,21 @@ def prepared(model: ir.Model) -> list[str]:
 
 
 def whole_models(
-    model: ir.Model, chip: Chip | None = None, sizes: Mapping[str, Size] | None = None
+    model: ir.Model,
+    chip: Chip | None = None,
+    sizes: Mapping[str, Size] | None = None,
+    grouped: ir.Model | None = None,
+    kernels: Mapping[ir.Node, Kernel] | None = None,
 ) -> WholeModels:
-    """Uses the model up."""
-    notes = prepared(model)
+    """Uses the models up. `grouped` is the model after the pass `elementwise`, and is for fused.onnx alone."""
+    notes, kernels = prepared(model), kernels or {}
     runnable: dict[str, io.Serialized] = {}
     sites: list[npu.Site] = []
     expanded = built_in = None
     if bodiless := [each.operator.name for each in fused_nodes(model.graph) if each.operator.body is None]:
         notes.append(f"There is no expanded.onnx, since {bodiless[0]} has no body: run ./compile.sh fused.")
     else:
-        expanded, more_notes = expanded_model(_clone(model))
+        expanded, more_notes = expanded_model(clone(model))
         runnable["expanded"] = expanded
         notes += more_notes
     if expanded and chip:
@@ -170,15 +188,20 @@ def whole_models(
             npu.runnable(runnable["built_in"].skeleton)
         built_in = built_in or expanded
 
-    bodies.expand(model, lambda b, fused: None if _stays(fused.operator) else bodies.body(b, fused))
-    kept = {fused.operator.name: fused.operator for fused in fused_nodes(model.graph)}
-    if expanded and not kept:
+    if grouped is not None and grouped is not model:
+        notes += prepared(model := grouped)
+    bodies.expand(model, lambda b, fused: None if _stays(fused, kernels) else bodies.body(b, fused))
+    staying = fused_nodes(model.graph)
+    renamed = {node for node, kernel in kernels.items() if kernel.is_renamed}
+    kept = {each.operator.name: each.operator for each in staying if each.node not in renamed}
+    if expanded and not staying:
         fused = expanded
     else:
         progress.step("Lowering fused.onnx")
         runnable["fused"], more_notes = _lower(model)
         notes += more_notes
         fused = _with_own_skeleton(runnable["fused"])
+        _with_generated_types(fused.skeleton, model, kernels)
         _in_default_domain(fused.skeleton)
     if len(fused.skeleton.opset_import) > 1:
         notes.append(

@@ -14,18 +14,19 @@ import onnx_ir as ir
 
 from opfuse import optimizer, plugins
 from opfuse import precision as float16
-from opfuse.ascend import input_shapes, manifest, mindspore, msopgen, msopst, readme, scripts, singleop
+from opfuse.ascend import input_shapes, kernels, manifest, readme, scripts, singleop
 from opfuse.ascend import whole_model as models_for_atc
 from opfuse.ascend.lowering import contrib
 from opfuse.ascend.quirks import branches
 from opfuse.ascend.tensors import NodeSpec, Size, checked_size, node_specs
 from opfuse.core import io
+from opfuse.core.graph import graphs
 from opfuse.core.graph.names import Names
 from opfuse.core.inference import infer, interface
 from opfuse.core.io import folders
-from opfuse.core.operators.operator import fused_nodes
+from opfuse.core.operators.operator import DOMAIN, fused_nodes
 from opfuse.core.rules.inlining import has_local_functions
-from opfuse.deployment import whole
+from opfuse.deployment import edits, operators, whole
 from opfuse.deployment.whole import Files as Files
 from opfuse.deployment.yardstick import Yardstick
 from opfuse.errors import CheckFailedError, OpfuseError, counted
@@ -35,6 +36,8 @@ from opfuse.sharding.manifest import Manifest, as_folder
 from opfuse.sharding.reading import load_ranks
 
 PRECISIONS = ("origin", "fp16")
+# It comes last and by itself: the models of standard nodes, and the conversion to float16, do without it.
+_GROUPING = "elementwise"
 _README, _SPARE_README = "README.md", "README.opfuse.md"
 
 
@@ -82,28 +85,6 @@ class Export:
             raise CheckFailedError(f"{script} failed with status {status}")
 
 
-def _operator_files(specs: Mapping[str, NodeSpec], chip: Chip) -> tuple[Files, list[str]]:
-    files: Files = {"msopst/msopst.ini": msopst.SETTINGS} if specs else {}
-    notes = []
-    cases: dict[str, list[Any]] = {}
-    for name, spec in specs.items():
-        operator = spec.fused.operator
-        if operator.name not in cases:
-            files[f"msopgen/{operator.name}.json"] = msopgen.definition(operator, chip)
-            files[f"mindspore/{operator.name}.json"] = mindspore.op_info(operator, chip)
-            files.update({f"msopst/{path}": source for path, source in msopst.plugin_files(operator).items()})
-            files[f"msopst/expect_{operator.name}.py"] = msopst.expect_file(operator)
-            files[f"msopst/{operator.name}_case.json"] = cases[operator.name] = []
-        try:
-            case, data = msopst.case(spec, name)
-        except msopst.NoCaseError as reason:
-            notes.append(f"{name} has no msopst case: {reason}.")
-            continue
-        cases[operator.name].append(case)
-        files.update({f"msopst/{path}": array.tobytes() for path, array in data.items()})
-    return files, notes
-
-
 def _put(folder: folders.Folder, files: Files) -> None:
     for name, content in files.items():
         stored = json.dumps(content, indent=2) + "\n" if isinstance(content, dict | list) else content
@@ -136,6 +117,9 @@ def _prepare(model: ir.Model, sizes: Mapping[str, Size]) -> dict[str, Size]:
     if not has_local_functions(model):
         infer(model)
         contrib.expand(model)
+    if any(node.domain == DOMAIN for node in graphs.all_nodes(model.graph)):
+        infer(model)
+        kernels.expand_expressions(model)
     return {name: size for name, size in sizes.items() if name not in fixed}
 
 
@@ -147,11 +131,23 @@ def _to_float16(model: ir.Model, yardstick: Yardstick) -> list[dict[str, Any]]:
     for value in list(model.graph.inputs):
         if value.is_initializer() and value.name not in yardstick.samples[0].feed:
             model.graph.inputs.remove(value)
-    optimizer.rewrite(model)  # a fused node computes in float32 inside, so its operands can be float16
+    # A fused node computes in float32 inside, so its operands can be float16.
+    optimizer.rewrite(model, skip=[_GROUPING])
     models_for_atc.inline_functions(model)
     contrib.expand(model)
     kept = float16.to_float16(model, [sample.feed for sample in yardstick.samples])
     return [dataclasses.asdict(each) for each in kept]
+
+
+def _group(model: ir.Model, chip: Chip, earlier: Report) -> Report:
+    later = optimizer.rewrite(model, chip.name, [_GROUPING])
+    return dataclasses.replace(
+        earlier,
+        fused=[*earlier.fused, *later.fused],
+        declined=[*earlier.declined, *later.declined],
+        after=later.after,
+        notes=list(dict.fromkeys([*earlier.notes, *later.notes])),
+    )
 
 
 def _single_operators(
@@ -159,10 +155,13 @@ def _single_operators(
     reports: Mapping[int | None, Report],
     chip: Chip,
     sizes: Mapping[str, Size],
+    generated: kernels.Kernels,
 ) -> tuple[list[singleop.Entry], dict[str, NodeSpec], list[dict[str, Any]]]:
     """The entries of ops.json, a node for each entry's name, and the manifest's records of all nodes."""
-    by_rank = {rank: node_specs(model, sizes, chip) for rank, model in models.items()}
+    by_rank = {rank: node_specs(model, sizes, chip, generated.by_node) for rank, model in models.items()}
     specs = [spec for each in by_rank.values() for spec in each]
+    # Generated types come last, so that the other entries' numbers do not depend on them.
+    specs.sort(key=lambda spec: bool(spec.kernel and spec.kernel.is_renamed))
     by_signature: dict[Hashable, singleop.Entry] = singleop.entries(
         [s for s in specs if not manifest.obstacle(s, chip)]
     )
@@ -217,19 +216,26 @@ def export_atc(
         if is_float16:
             keys["kept_float32"] = _to_float16(models[None], yardstick)
 
-    reports = {rank: optimizer.rewrite(model, chip.name) for rank, model in models.items()}
+    reports = {rank: optimizer.rewrite(model, chip.name, skip=[_GROUPING]) for rank, model in models.items()}
+    ungrouped = models_for_atc.clone(models[None]) if has_whole_model else None
+    reports = {rank: _group(model, chip, reports[rank]) for rank, model in models.items()}
     report = next(iter(reports.values()))
-    entries, distinct, nodes = _single_operators(models, reports, chip, varying)
-    caveats = list(
-        dict.fromkeys(filter(None, (manifest.caveat(spec.fused.operator) for spec in distinct.values())))
-    )
+    generated = kernels.choose(models.values(), chip)
+    entries, distinct, nodes = _single_operators(models, reports, chip, varying, generated)
+    caveats = list(dict.fromkeys(filter(None, map(manifest.caveat_for, distinct.values()))))
     if entries:
         script = scripts.singleop_script(chip, list(distinct), caveats)
     else:
         script = scripts.script_without_entries(chip, has_whole_model)
-    operator_files, operator_notes = _operator_files(distinct, chip)
+    operator_files, operator_notes = operators.files(distinct, generated, chip)
     files: Files = {"ops.json": entries, "compile.sh": script, **operator_files}
-    notes = [*caveats, *report.notes, *operator_notes]
+    notes = [
+        *caveats,
+        *report.notes,
+        *operator_notes,
+        *generated.notes,
+        *kernels.notes(generated.distinct, chip),
+    ]
     if None not in models:
         notes.append(
             "Each node lists its rank. There is no whole model, since ranks exchange values partway through."
@@ -243,18 +249,30 @@ def export_atc(
             "Float16 was checked at the sizes of the given inputs only. Sums grow with the sizes, so give the largest."
         )
     built = (
-        whole.build(models[None], chip, varying, shapes, yardstick, is_float16)
-        if has_whole_model
-        else whole.NOTHING
+        whole.NOTHING
+        if ungrouped is None
+        else whole.build(ungrouped, models[None], generated, chip, varying, shapes, yardstick, is_float16)
     )
+    opsets = {
+        *models_for_atc.DOCUMENTED_OPSETS,
+        *(each["opset"] for each in built.keys["whole_models"].values()),
+    }
+    kernel_files = kernels.files(generated.distinct, chip, sorted(opsets))
+    keys |= {
+        "kernels": list(map(kernels.record, generated.distinct)),
+        edits.DIGESTS: edits.digests(kernel_files),
+    }
 
     sources = [path for each in models.values() for path in io.files_of(each)]
     with folders.writing(Path(folder), manifest.listed_earlier, sources) as output:
-        _put(output, files | built.files)
+        merged = edits.merge(output.path, kernel_files)
+        _put(output, {**files, **built.files, **merged.files})
         readme_name = _readme_name(output)
-        summary = manifest.manifest(chip, nodes, notes + built.notes, [*output.names, readme_name])
+        summary = manifest.manifest(
+            chip, nodes, notes + built.notes + merged.notes, [*output.names, readme_name]
+        )
         summary |= keys | built.keys
-        _put(output, {readme_name: readme.text(summary), folders.MANIFEST: summary})
+        _put(output, {**merged.saved, readme_name: readme.text(summary), folders.MANIFEST: summary})
     export = Export(Path(folder), chip, report, entries, summary)
     if strict:
         export.require_none_refused()
@@ -267,7 +285,7 @@ def atc_verdicts(
     """The manifest's `verdicts` that `export_atc` would write, and the number of nodes that were judged."""
     chip, model = require_chip(soc), io.load(source)
     _prepare(model, dims or {})
-    optimizer.rewrite(model, chip.name)
+    optimizer.rewrite(model, chip.name, skip=[_GROUPING])
     models_for_atc.prepared(model)
     expanded, _ = models_for_atc.expanded_model(model)
     return whole.judged(expanded, [each.operator for each in fused_nodes(model.graph)])

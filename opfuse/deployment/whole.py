@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from opfuse.ascend import fixups, plugin, scripts, verdicts, whole_model
 from opfuse.ascend.input_shapes import InputShapes
+from opfuse.ascend.kernels import Kernels
 from opfuse.ascend.tensors import Size
 from opfuse.core import io
 from opfuse.core.io import protos
@@ -66,16 +67,21 @@ def _plugin_files(models: whole_model.WholeModels) -> Files:
 
 def build(
     model: ir.Model,
+    grouped: ir.Model,
+    kernels: Kernels,
     chip: Chip,
     sizes: Mapping[str, Size],
     shapes: InputShapes,
     yardstick: Yardstick,
     is_float16: bool,
 ) -> Whole:
-    """Uses the model up. Raises CheckFailedError if a model differs from the original."""
-    if shapes.renamed:
-        fixups.rename_inputs(model)
-    models = whole_model.whole_models(model, chip, sizes)
+    """Uses up the model, and `grouped`, which is the same after the pass `elementwise`.
+
+    Raises CheckFailedError if a model differs from the original.
+    """
+    for source in {model, grouped} if shapes.renamed else ():
+        fixups.rename_inputs(source)
+    models = whole_model.whole_models(model, chip, sizes, grouped, kernels.by_node)
     notes = [*models.notes, *shapes.notes]
     checks: dict[str, Check] = {}
     for name, runnable in models.runnable.items():
@@ -85,7 +91,8 @@ def build(
             checks[name] = yardstick.check(f"{name}.onnx", runnable, shapes.renamed, is_float16)
     files: Files = {f"whole_model/{name}.onnx": each for name, each in models.by_name.items()}
     files[scripts.WHOLE_MODEL_SCRIPT] = scripts.whole_model_script(chip, shapes, notes)
-    records, count = judged(models.expanded) if models.expanded else judged(models.fused, models.kept)
+    with_plugins = [*models.kept, *(kernel.operator for kernel in kernels.distinct)]
+    records, count = judged(models.expanded) if models.expanded else judged(models.fused, with_plugins)
     keys = {
         "whole_models": {name: _model_record(each, checks[name]) for name, each in models.by_name.items()},
         "verdicts": records,

@@ -55,6 +55,8 @@ class Chip:
     def lacks(self, operator: Operator) -> str | None:
         if self.family in operator.chips:
             return None
+        if operator.built_in and operator.chips and not (operator.is_huaweis or operator.chip_nodes):
+            return f"opfuse generates no {operator.name} kernels for {self.name} ({self.family})"
         return f"{self.name} ({self.family}) has no {operator.name} operator"
 
     def refusal(

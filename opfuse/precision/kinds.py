@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from opfuse.core.graph import dims, graphs
 from opfuse.core.graph.facts import FLOAT16, FLOAT32, dtype_of, facts_of
-from opfuse.core.operators.operator import DOMAIN, OPERATORS
+from opfuse.core.operators.operator import DOMAIN, FusedNode
 
 # Each float that these give is one that they read.
 MOVES = (
@@ -61,7 +61,7 @@ def is_layer(node: ir.Node) -> bool:
 def _signature(node: ir.Node, opset: int) -> tuple[list[object], list[object], set[str]]:
     """The type of each input and output, and the type variables that may be float16."""
     if node.domain == DOMAIN:
-        record = OPERATORS[node.op_type]
+        record = FusedNode.of(node).operator
         variables = {name for name, allowed in record.types.items() if FLOAT16 in allowed}
         return [slot.dtype for slot in record.inputs], [slot.dtype for slot in record.outputs], variables
     schema = onnx.defs.get_schema(node.op_type, opset)

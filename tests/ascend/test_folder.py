@@ -10,6 +10,7 @@ import pytest
 
 import opfuse
 from opfuse.ascend import plugin
+from opfuse.core.expressions import parse
 from opfuse.core.graph.facts import BFLOAT16, FLOAT16
 from opfuse.core.operators.operator import OPERATORS, Attribute, Operand, Operator
 from opfuse.models import sites, tiny_lm
@@ -131,7 +132,7 @@ def test_without_entries_compile_takes_the_whole_model_or_fails(tmp_path, monkey
 def test_the_manifest(tmp_path):
     export(tiny_lm.build(), tmp_path, batch=8, seq=(1, 128))
     manifest = json.loads((tmp_path / "manifest.json").read_text())
-    scale, loss, *refused = manifest["nodes"]
+    scale, loss, *refused = (node for node in manifest["nodes"] if "kernel" not in node)
     assert (manifest["format_version"], scale["status"], loss["status"]) == (1, "documented", "experimental")
     assert "aclnn only" in loss["reason"]
     assert "aclnn only" in (tmp_path / "compile.sh").read_text()
@@ -210,7 +211,11 @@ def test_the_input_is_never_overwritten(tmp_path):
         export(tmp_path / "whole_model" / "expanded.onnx", tmp_path)
 
 
-def reference(op, tensors):
+def reference(op, tensors, folder):
+    if op.startswith("Opfuse"):
+        listed = json.loads((folder.parent / "kernels/operators.json").read_text())["operators"]
+        [text] = [each["expression"] for each in listed if each["type"] == op]
+        return parse(text).evaluate([tensor["value"] for tensor in tensors.values()])
     x = {name: tensor["value"].astype(float) for name, tensor in tensors.items()}
     if op == "Scale":
         return [x["x"] * x["scale"] + x["bias"]]
@@ -245,7 +250,7 @@ def test_msopst_cases_run_as_msopst_would_run_them(tmp_path, original, tolerance
         results = runpy.run_path(folder / file)[function](**tensors, **attributes)
         described = [(each["type"][0], each["shape"]) for each in case["output_desc"]]
         assert [(each.dtype.name, list(each.shape)) for each in results] == described
-        for got, want in zip(results, reference(case["op"], tensors), strict=False):
+        for got, want in zip(results, reference(case["op"], tensors, folder), strict=False):
             np.testing.assert_allclose(got.astype(float), want, rtol=tolerance, atol=1e-5)
 
 

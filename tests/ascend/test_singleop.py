@@ -10,8 +10,10 @@ ABSENT = {"format": "RESERVED", "type": "UNDEFINED", "shape": []}
 
 
 def export(source, folder, soc="Ascend910B3", **dims):
+    """The entries of Huawei's operators."""
     opfuse.export_atc(source, folder, soc, dims)
-    return json.loads((folder / "ops.json").read_text())
+    entries = json.loads((folder / "ops.json").read_text())
+    return [each for each in entries if not each["op"].startswith("Opfuse")]  # see test_kernels.py
 
 
 def test_a_scale_entry(tmp_path):

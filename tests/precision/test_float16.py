@@ -34,7 +34,7 @@ def on_a_chip(proto, feed):
 def converted(original, measured, *unseen, fuse=False, tolerance=3e-3):
     """The checked result, and the reason for each kept node by its first output."""
     loaded = io.load(original)
-    optimizer.rewrite(loaded) if fuse else infer(loaded)
+    optimizer.rewrite(loaded, skip=["elementwise"]) if fuse else infer(loaded)
     kept = to_float16(loaded, [measured])
     proto = io.serialize(loaded).to_proto()
     onnx.checker.check_model(proto, full_check=True)

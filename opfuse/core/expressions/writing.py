@@ -1,5 +1,6 @@
 """An expression as standard nodes."""
 
+import math
 from collections.abc import Sequence
 
 import onnx_ir as ir
@@ -14,9 +15,10 @@ _CASTS = {"ToBool": BOOL, "ToFloat": FLOAT32, "ToFloat16": FLOAT16, "ToBFloat16"
 # The opset that first had each function, for those that came after opset 7.
 _SINCE = {
     **dict.fromkeys(("Sign", "Erf", "IsNaN", "Where"), 9),
-    **{"Round": 11, "LessOrEqual": 12, "GreaterOrEqual": 12, "HardSwish": 14, "Mish": 18},
-    **{"Gelu": 20, "GeluTanh": 20},
+    **{"Round": 11, "LessOrEqual": 12, "GreaterOrEqual": 12, "HardSwish": 14, "Gelu": 9},
 }
+# Before these opsets they are spelled out, since a model for ATC is at opset 17 at most.
+_SPELLED_OUT_BEFORE = {"Mish": 18, "Gelu": 20, "GeluTanh": 20}
 
 
 def oldest_opset(expression: Expression) -> int:
@@ -25,6 +27,16 @@ def oldest_opset(expression: Expression) -> int:
 
 def _carried(b: Builder, value: ir.Value) -> ir.Value:
     return value if dtype_of(value) == BOOL else b.cast(value, FLOAT32)
+
+
+def _spelled_out(b: Builder, function: str, x: ir.Value) -> ir.Value:
+    if function == "Mish":
+        return b.Mul(x, b.Tanh(b.Softplus(x)))
+    if function == "Gelu":
+        odd = b.Erf(b.Mul(x, math.sqrt(0.5)))
+    else:
+        odd = b.Tanh(b.Mul(b.Add(x, b.Mul(b.Mul(b.Mul(x, x), x), 0.044715)), math.sqrt(2 / math.pi)))
+    return b.Mul(b.Mul(x, 0.5), b.Add(odd, 1.0))
 
 
 def _node(b: Builder, step: Step, values: dict[str, ir.Value]) -> ir.Value:
@@ -37,6 +49,8 @@ def _node(b: Builder, step: Step, values: dict[str, ir.Value]) -> ir.Value:
     inputs = [values[each] if isinstance(each, str) else b.constant(each, FLOAT32) for each in terms]
     if step.function in _CASTS:
         return b.cast(inputs[0], _CASTS[step.function])
+    if b.opset < _SPELLED_OUT_BEFORE.get(step.function, 0):
+        return _spelled_out(b, step.function, inputs[0])
     if step.function == "GeluTanh":
         return b.Gelu(*inputs, approximate="tanh")
     return b.node("", step.function, inputs, attributes).outputs[0]

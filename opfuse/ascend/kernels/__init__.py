@@ -1,0 +1,24 @@
+"""Generates an Ascend C operator for each expression, and for each plugin's operator whose body is elementwise."""
+
+from opfuse.ascend.kernels.choosing import (
+    FOLDER,
+    Kernel,
+    Kernels,
+    choose,
+    expand_expressions,
+    holds_expression,
+)
+from opfuse.ascend.kernels.sources import SCRIPT, files, notes, record
+
+__all__ = [
+    "FOLDER",
+    "SCRIPT",
+    "Kernel",
+    "Kernels",
+    "choose",
+    "expand_expressions",
+    "files",
+    "holds_expression",
+    "notes",
+    "record",
+]
