@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import numpy.typing as npt
 import onnx_ir as ir
 
 from opfuse.core.expressions.functions import FUNCTIONS, NUMBER, SETTING, TRUTH
@@ -87,20 +88,29 @@ class Expression:
         return [[index for index, each in enumerate(self.inputs) if each.name in needed] for needed in needs]
 
     def evaluate(self, arrays: Sequence[Array]) -> list[Array]:
-        """Each step is computed in float64 and then rounded, so it is the nearest float32."""
-        values = {port.name: _carried(array) for port, array in zip(self.inputs, arrays, strict=True)}
+        """Each step is computed in float64 and then rounded, so it is the nearest float32.
+
+        Float64 inputs give the formula itself, in float64, as finite differences need it.
+        """
+        is_wide = any(array.dtype == np.float64 for array in arrays)
+        carried = np.float64 if is_wide else np.float32
+        values = {port.name: _as(array, carried) for port, array in zip(self.inputs, arrays, strict=True)}
         with np.errstate(all="ignore"):
             for step in self.steps:
-                operands = [
+                terms = (
                     values[each] if isinstance(each, str) else np.float32(each) for each in step.operands
-                ]
-                wide = [np.asarray(each, None if each.dtype == np.bool_ else np.float64) for each in operands]
-                values[step.name] = _carried(FUNCTIONS[step.function].compute(*wide))
-            return [values[port.name].astype(port.dtype.numpy()) for port in self.outputs]
+                )
+                result = FUNCTIONS[step.function].compute(*(_as(each, np.float64) for each in terms))
+                values[step.name] = _as(result, carried)
+            return [
+                _as(values[each.name], carried if is_wide else each.dtype.numpy()).copy()
+                for each in self.outputs
+            ]
 
 
-def _carried(array: Array) -> Array:
-    return np.asarray(array, None if array.dtype == np.bool_ else np.float32)
+def _as(array: Array | np.float32, dtype: npt.DTypeLike) -> Array:
+    """Truths stay what they are."""
+    return np.asarray(array, None if array.dtype == np.bool_ else dtype)
 
 
 def _kind(dtype: ir.DataType) -> str:
