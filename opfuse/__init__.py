@@ -10,6 +10,7 @@ from opfuse.errors import CheckFailedError, OpfuseError
 if TYPE_CHECKING:
     from opfuse import ops, plugins, testing
     from opfuse.ascend.checking import check_atc
+    from opfuse.ascend.twin import twin
     from opfuse.deployment import atc_verdicts, export_atc
     from opfuse.gradients import grad
     from opfuse.optimizer import Result, expand, optimize
@@ -41,6 +42,7 @@ __all__ = [
     "plugins",
     "shard",
     "testing",
+    "twin",
     "verify",
     "verify_shards",
 ]
@@ -61,6 +63,7 @@ _HOMES = {
     "load_plugin": "opfuse.plugins",
     "optimize": "opfuse.optimizer",
     "shard": "opfuse.sharding.job",
+    "twin": "opfuse.ascend.twin",
     "verify": "opfuse.verification",
     "verify_shards": "opfuse.sharding.checking",
 }

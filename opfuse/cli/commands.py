@@ -315,6 +315,19 @@ def atc_check(
 
 
 @app.command()
+def twin(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A folder that `opfuse atc` wrote.")],
+    time_limit: Annotated[
+        float, typer.Option(help="Seconds of processor time after which one run counts as a hang.")
+    ] = 10.0,
+) -> None:
+    """Compile DIR/kernels for this CPU, run each operator on awkward sizes, and compare it with NumPy."""
+    from opfuse.cli.twin import run_twin
+
+    run_twin(folder, time_limit)
+
+
+@app.command()
 def info(plugin: Plugins = None) -> None:
     """Show the back ends, passes, operators and chips of this install."""
     from opfuse.cli.info import show_info

@@ -1,0 +1,132 @@
+"""Reads kernels/operators.json, which says what each operator computes and how the model calls it."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from opfuse.chip_families import Family
+from opfuse.core.expressions import Expression, parse
+from opfuse.core.io.folders import MANIFEST
+from opfuse.core.operators.operands import IllegalOperandsError, require
+from opfuse.errors import OpfuseError
+from opfuse.hardware.chips import Chip, find_chip
+
+FORMAT_VERSION = 1
+# In the order of the machine's `Family`.
+FAMILIES = Family.A2, Family.A3, Family.INFERENCE, Family.EDGE
+_MAX_RANK = 25
+
+# One shape for each input. A string is a dynamic size.
+Call = tuple[tuple[int | str, ...], ...]
+
+
+@dataclass(frozen=True)
+class Kernel:
+    type: str
+    stem: str
+    expression: Expression
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    calls: tuple[Call, ...]
+
+    @property
+    def kernel_file(self) -> str:
+        return f"kernels/op_kernel/{self.stem}.cpp"
+
+    @property
+    def host_file(self) -> str:
+        return f"kernels/op_host/{self.stem}.cpp"
+
+
+@dataclass(frozen=True)
+class Project:
+    folder: Path
+    chip: Chip
+    kernels: tuple[Kernel, ...]
+
+
+def _field(record: Any, key: str, kind: type) -> Any:
+    require(isinstance(record, dict), f"there must be an object with '{key}'")
+    wanted = {str: "a string", list: "a list", int: "a whole number"}[kind]
+    require(isinstance(record.get(key), kind), f"'{key}' must be {wanted}")
+    return record[key]
+
+
+def _identifier(name: Any) -> str:
+    require(
+        isinstance(name, str) and re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII), f"{name!r} is not a name"
+    )
+    return str(name)
+
+
+def _names(record: Any, key: str, count: int) -> tuple[str, ...]:
+    names = tuple(map(_identifier, _field(record, key, list)))
+    require(len(names) == count, f"'{key}' must have {count} names, as the expression does")
+    return names
+
+
+def _call(shapes: Any, expression: Expression) -> Call:
+    require(
+        isinstance(shapes, list)
+        and len(shapes) == len(expression.inputs)
+        and all(isinstance(each, list) and len(each) <= _MAX_RANK for each in shapes),
+        "a call must have one shape for each input",
+    )
+    for size in (size for shape in shapes for size in shape):
+        require(isinstance(size, str) or (type(size) is int and size >= 0), f"{size!r} is not a size")
+    for sources in expression.sources:
+        for axis in range(-_MAX_RANK, 0):
+            sizes = {shapes[each][axis] for each in sources if len(shapes[each]) >= -axis}
+            fixed = [size for size in sizes if isinstance(size, int) and size != 1]
+            require(len(fixed) <= 1, f"the shapes {shapes} do not broadcast")
+    return tuple(map(tuple, shapes))
+
+
+def _kernel(record: Any) -> Kernel:
+    expression = parse(_field(record, "expression", str))
+    calls = tuple(_call(each, expression) for each in _field(record, "calls", list))
+    require(calls, "'calls' is empty")
+    return Kernel(
+        _identifier(_field(record, "type", str)),
+        _identifier(_field(record, "stem", str)),
+        expression,
+        _names(record, "inputs", len(expression.inputs)),
+        _names(record, "outputs", len(expression.outputs)),
+        calls,
+    )
+
+
+def _read(folder: Path, path: Path) -> Project:
+    record = json.loads(path.read_bytes())
+    if (version := _field(record, "format_version", int)) != FORMAT_VERSION:
+        raise OpfuseError(f"{path} has format {version}, and this opfuse reads format {FORMAT_VERSION}")
+    chip = find_chip(soc := _field(record, "soc", str))
+    if chip is None or chip.family not in FAMILIES:
+        raise OpfuseError(f"{path} is for {soc}, and the twin knows only the chips of {', '.join(FAMILIES)}")
+    return Project(folder, chip, tuple(map(_kernel, _field(record, "operators", list))))
+
+
+def read_project(folder: Path) -> Project:
+    path = folder / "kernels" / "operators.json"
+    nothing = f"{folder} has no generated operator, so there is nothing for the twin to check"
+    try:
+        if not folder.is_dir():
+            raise OpfuseError(
+                f"{folder} is not a folder" if folder.exists() else f"there is no folder {folder}"
+            )
+        if not path.parent.is_dir():
+            unknown = f"{folder} has no kernels/; give the folder that `opfuse atc -o` wrote"
+            raise OpfuseError(nothing if (folder / MANIFEST).is_file() else unknown)
+        project = _read(folder, path)
+    except OSError as error:
+        raise OpfuseError(f"cannot read {path}: {error.strerror}") from error
+    except (IllegalOperandsError, ValueError, RecursionError) as error:
+        raise OpfuseError(f"{path} is damaged: {error}") from error
+    if not project.kernels:
+        raise OpfuseError(nothing)
+    for name in (name for each in project.kernels for name in (each.kernel_file, each.host_file)):
+        if not (folder / name).is_file():
+            raise OpfuseError(f"{folder / name} is missing, and operators.json lists its operator")
+    return project
