@@ -73,8 +73,9 @@ def test_a_model_that_was_fused_for_a_cpu_exports_alike(tmp_path):
 
 
 def test_float16_comes_before_the_grouping(tmp_path):
-    [entry] = export(chain("a = Mul(x, g) s = Sin(a) y = Add(x, s)"), tmp_path, precision="fp16").entries
-    assert "ToFloat16" in listed(tmp_path)[0]["expression"] or entry["input_desc"][0]["type"] == "float16"
+    nodes = "a = MatMul(x, g) t = Tanh(a) s = Mul(t, a) y = MatMul(s, g)"
+    [entry] = export(chain(nodes, "float[32, 64]", "float[64, 64]"), tmp_path, precision="fp16").entries
+    assert [each["type"] for each in entry["input_desc"] + entry["output_desc"]] == ["float16"] * 2
 
 
 def test_gelu_is_a_kernel_in_a_model_of_opset_17(tmp_path):
@@ -110,7 +111,9 @@ def test_what_a_chip_lacks_stays_standard_nodes(tmp_path, soc, original, reason)
 
 def test_no_name_of_the_model_reaches_the_kernels(tmp_path):
     original = chain()
-    original.graph.input[0].name = original.graph.node[0].input[0] = original.graph.node[4].input[0] = "*/ evil"
+    original.graph.input[0].name = original.graph.node[0].input[0] = original.graph.node[4].input[0] = (
+        "*/ evil"
+    )
     original.graph.node[4].name = "evil\n#error"
     export(original, tmp_path)
     files = [path for path in (tmp_path / "kernels").rglob("*") if path.is_file()]
@@ -119,7 +122,11 @@ def test_no_name_of_the_model_reaches_the_kernels(tmp_path):
 
 
 def test_file_names_follow_msopgens_rule():
-    assert list(map(naming.stem, ("Conv2DCustom", "GRUCell", "FooBar"))) == ["conv2_d_custom", "gru_cell", "foo_bar"]
+    assert list(map(naming.stem, ("Conv2DCustom", "GRUCell", "FooBar"))) == [
+        "conv2_d_custom",
+        "gru_cell",
+        "foo_bar",
+    ]
 
 
 def squared(name, folder, x="float[N]", attributes=(), **fields):
@@ -169,7 +176,10 @@ def test_any_other_gets_a_generated_type(tmp_path, name, fields, reason):
 def test_a_note_says_why_a_plugin_gets_no_kernel(tmp_path, body, reason):
     result = squared("CusSquare", tmp_path, body=body)
     assert f"No kernel is generated for CusSquare: {reason}." in result.notes
-    assert ([each["op"] for each in result.entries], (tmp_path / "kernels").exists()) == (["CusSquare"], False)
+    assert ([each["op"] for each in result.entries], (tmp_path / "kernels").exists()) == (
+        ["CusSquare"],
+        False,
+    )
 
 
 def test_an_edit_outlives_every_later_export(tmp_path):
@@ -188,15 +198,26 @@ def test_an_edit_outlives_every_later_export(tmp_path):
 
 
 def test_the_script_fills_a_project(tmp_path):
-    export(chain(f"{SNAKE.replace('y =', 'u =')} v = Softmax(u) w = Exp(v) y = Sub(w, g)"), folder := tmp_path / "a b")
+    export(
+        chain(f"{SNAKE.replace('y =', 'u =')} v = Softmax(u) w = Exp(v) y = Sub(w, g)"),
+        folder := tmp_path / "a b",
+    )
     (tmp_path / "msopgen").write_text(MSOPGEN)
     (tmp_path / "msopgen").chmod(0o755)
     stems = [each["stem"] for each in listed(folder)]
-    settings = {"PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}", "RECORD": "calls", "STEMS": " ".join(stems)}
+    settings = {
+        "PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}",
+        "RECORD": "calls",
+        "STEMS": " ".join(stems),
+    }
     for _ in range(2):
-        subprocess.run([folder / "kernels/make_project.sh", "my project"], cwd=tmp_path, env=settings, check=True)
+        subprocess.run(
+            [folder / "kernels/make_project.sh", "my project"], cwd=tmp_path, env=settings, check=True
+        )
     calls = (tmp_path / "calls").read_text().splitlines()
-    assert [f"-c ai_core-ascend910b1 -lan cpp -m {mode} " in call for mode, call in enumerate(calls)] == [True] * 2
+    assert [f"-c ai_core-ascend910b1 -lan cpp -m {mode} " in call for mode, call in enumerate(calls)] == [
+        True
+    ] * 2
     copies, originals = (
         {path.relative_to(top): path.read_text() for path in top.glob("*/**/*") if path.is_file()}
         for top in (tmp_path / "my project", folder / "kernels")

@@ -24,7 +24,7 @@ _NUMPY = {
     **{name: f"np.{name.lower()}({{0}})" for name in ("Abs", "Sign", "Floor", "Ceil", "Sqrt", "Exp", "Log")},
     **{name: f"np.{name.lower()}({{0}})" for name in ("Sin", "Cos", "Tanh", "IsNaN", "Reciprocal")},
     **{"Or": "{0} | {1}", "Xor": "{0} ^ {1}", "And": "{0} & {1}", "Not": "~{0}", "Neg": "-{0}"},
-    "Pow": "np.power({0}, {1})",
+    "Pow": "np.float_power({0}, {1})",
     "Min": "np.minimum({0}, {1})",
     "Max": "np.maximum({0}, {1})",
     "Clip": "np.where(np.isnan({0}), {0}, np.fmin(np.fmax({0}, {1}), {2}))",

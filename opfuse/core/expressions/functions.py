@@ -74,7 +74,8 @@ FUNCTIONS = {
     "Sub": Function(np.subtract, _TWO),
     "Mul": Function(np.multiply, _TWO),
     "Div": Function(np.divide, _TWO, is_costly=True),
-    "Pow": Function(np.power, _TWO, is_costly=True),
+    # np.power would take a square root for 0.5, which differs at -0 and -inf.
+    "Pow": Function(np.float_power, _TWO, is_costly=True),
     "Min": Function(np.minimum, _TWO),
     "Max": Function(np.maximum, _TWO),
     "Clip": Function(_clip, (NUMBER,) * 3),
