@@ -6,7 +6,7 @@ LARGE_MODEL := build/exports/distilgpt2-torchscript.onnx
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find custom_ops -name '*.cpp' -o -name '*.h' -o -name CMakeLists.txt)
 
 .PHONY: demo test test-shapes test-install test-sanitized test-oldest test-distributed test-pretrained lint clean
-.PHONY: bench bench-training bench-sharding bench-models bench-optimizers bench-ascend
+.PHONY: bench bench-elementwise bench-training bench-sharding bench-models bench-optimizers bench-ascend
 
 demo: $(VENV)/.core
 	$(BIN)/opfuse demo -o opfuse-demo
@@ -51,6 +51,9 @@ lint: $(VENV)/.lint
 
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/single_sites.py --chart docs/performance.svg
+
+bench-elementwise: $(VENV)/.bench
+	$(BIN)/python benchmarks/elementwise.py
 
 bench-training: $(VENV)/.bench
 	$(BIN)/python benchmarks/training.py

@@ -31,6 +31,9 @@ namespace opfuse::elementwise {
 constexpr int kMaxInputs = 32, kMaxSteps = 256, kMaxOutputs = 16, kMaxOperands = 3;
 constexpr char kNumber = 'n', kTruth = 't', kSetting = 's';
 
+// A set of inputs or of outputs, with one bit for each.
+using Set = uint32_t;
+
 enum class Function : uint8_t {
 #define OPFUSE_NAME(name, ...) k##name,
   OPFUSE_FUNCTIONS(OPFUSE_NAME)

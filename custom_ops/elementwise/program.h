@@ -10,9 +10,6 @@
 
 namespace opfuse::elementwise {
 
-// A set of inputs or of outputs, with one bit for each.
-using Set = uint32_t;
-
 // An input, a literal or a step.
 struct Value {
   enum { kInput, kLiteral, kStep } role;

@@ -32,6 +32,12 @@ inline Floats max(Floats a, Floats b) { return each_lane<Floats>([&](int i) { re
 inline Floats fma(Floats a, Floats b, Floats c) {
   return each_lane<Floats>([&](int i) { return std::fma(a[i], b[i], c[i]); });
 }
+inline Floats sqrt(Floats v) { return each_lane<Floats>([&](int i) { return std::sqrt(v[i]); }); }
+inline uint16_t signs(__m512i v) {
+  uint16_t mask = 0;
+  for (int i = 0; i < 16; ++i) mask |= Ints(v)[i] >> 31 << i;
+  return mask;
+}
 inline Ints extend(__m256i v) { return each_lane<Ints>([&](int i) { return Shorts(v)[i]; }); }
 inline Floats from_half(__m256i v) { return each_lane<Floats>([&](int i) { return _cvtsh_ss(Shorts(v)[i]); }); }
 inline Shorts to_half(Floats v, int) { return each_lane<Shorts>([&](int i) { return _cvtss_sh(v[i], 0); }); }
@@ -43,6 +49,8 @@ inline Floats load_masked(uint16_t mask, const void* source) {
 
 #undef _mm512_cvtps_ph
 #define _mm512_max_ps emulated::max
+#define _mm512_sqrt_ps emulated::sqrt
+#define _mm512_movepi32_mask emulated::signs
 #define _mm512_fmadd_ps emulated::fma
 #define _mm512_cvtepu16_epi32 emulated::extend
 #define _mm512_cvtph_ps emulated::from_half

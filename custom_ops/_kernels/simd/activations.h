@@ -1,15 +1,18 @@
 // tanh, sigmoid and erf of a vector, within 4 units in the last place for every float. None of them branches.
 #pragma once
 
+#include "_kernels/simd/arithmetic.h"
 #include "_kernels/simd/exp.h"
 
 namespace opfuse::simd {
 namespace {
 
-OPFUSE_INLINE Vec magnitude(Vec x) { return bit_cast<Vec>(bit_cast<Bits>(x) & 0x7fffffff); }
+// ln 2 is split so that the first part's product with an exponent is exact.
+constexpr float kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
 
-OPFUSE_INLINE Vec with_sign_of(Vec x, Vec value) {
-  return bit_cast<Vec>((bit_cast<Bits>(x) & 0x80000000) | (bit_cast<Bits>(value) & 0x7fffffff));
+// For |r| up to ln 2 / 2, by a minimax fit of (exp(r) - 1 - r) / r^2.
+OPFUSE_INLINE Vec small_exp_minus_one(Vec r) {
+  return fma(polynomial(r, 0.00138706621f, 0.00836626161f, 0.0416674353f, 0.166665465f, 0.49999997f), r * r, r);
 }
 
 // 2^kShift * exp(x) = power * (1 + rest). Apart, the two also give exp(x) - 1 without cancellation.
@@ -22,14 +25,7 @@ template <int kShift = 0>
 OPFUSE_INLINE ExpParts exp_parts(Vec x) {
   const Vec rounded = fma(x, splat(kLog2e), splat(kRounder + kShift));
   const Vec n = rounded - (kRounder + kShift);
-  // ln 2 is split so that its product with n is exact.
-  const Vec r = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), x));
-  // A minimax fit of (exp(r) - 1 - r) / r^2.
-  Vec p = fma(splat(0.00138706621f), r, splat(0.00836626161f));
-  p = fma(p, r, splat(0.0416674353f));
-  p = fma(p, r, splat(0.166665465f));
-  p = fma(p, r, splat(0.49999997f));
-  return {power_of_two(rounded), fma(p, r * r, r)};
+  return {power_of_two(rounded), small_exp_minus_one(fma(n, splat(-kLn2Low), fma(n, splat(-kLn2High), x)))};
 }
 
 OPFUSE_INLINE Vec exp_minus_one(Vec x) {

@@ -22,6 +22,13 @@ OPFUSE_INLINE Vec exp2_fraction(Vec f) {
 
 OPFUSE_INLINE Vec power_of_two(Vec rounded) { return bit_cast<Vec>(bit_cast<Bits>(rounded) << 23); }
 
+// 2^n itself may not be a float, so it is applied in two halves.
+OPFUSE_INLINE Vec times_power_of_two(Vec x, Vec n) {
+  const Vec half = fma(n, splat(0.5f), splat(kRounder));
+  const Vec rest = n - (half - kRounder) + kRounder;
+  return x * power_of_two(half) * power_of_two(rest);
+}
+
 // total + exp(x), for x below 88 or NaN. Terms below 2^-126, and so -inf, add exactly nothing.
 OPFUSE_INLINE Vec add_exp(Vec total, Vec x) {
   x = max(splat(-88.0f), x);
@@ -59,10 +66,7 @@ OPFUSE_INLINE Vec exp(Vec x) {
   // Without a fused multiply-add, ln 2 is split so that its product with n is exact.
   const Vec f = (x - n * 0.693359375f + n * 2.12194440e-4f) * kLog2e;
 #endif
-  // 2^n itself may not be a float, so it is applied in two halves.
-  const Vec half = fma(n, splat(0.5f), splat(kRounder));
-  const Vec rest = n - (half - kRounder) + kRounder;
-  return exp2_fraction(f) * power_of_two(half) * power_of_two(rest);
+  return times_power_of_two(exp2_fraction(f), n);
 }
 
 }  // namespace

@@ -58,7 +58,8 @@ def _clip(x: Array, low: Array, high: Array) -> Array:
 
 
 def _hard_sigmoid(x: Array, alpha: Array | float, beta: Array | float) -> Array:
-    return np.asarray(np.clip((alpha * x).astype(np.float32) + np.float64(beta), 0, 1))
+    """The product and the sum are each rounded."""
+    return np.asarray(np.clip((alpha * x).astype(np.float32) + np.float32(beta), 0, 1), np.float64)
 
 
 def _gelu_tanh(x: Array) -> Array:
