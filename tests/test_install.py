@@ -30,7 +30,10 @@ def install_and_demo(source, folder, **environment):
     demo = run(
         sys.executable, "-S", "-m", "opfuse", "demo", cwd=folder, env={**os.environ, "PYTHONPATH": path}
     )
-    assert not [file for file in site.rglob("*") if file.suffix in (".cpp", ".h") or file.is_symlink()]
+    # Of the C++ source, only the twin's stand-in is installed.
+    sources = {file for file in site.rglob("*") if file.suffix in (".cpp", ".h") or file.is_symlink()}
+    standin = [file for file in (ROOT / "opfuse/ascend/twin/standin").rglob("*") if file.is_file()]
+    assert sources == {site / file.relative_to(ROOT) for file in standin}
     return {each.name.split("-")[0] for each in site.iterdir()} - {"bin"}, demo
 
 

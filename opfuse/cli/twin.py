@@ -8,9 +8,7 @@ from opfuse.errors import counted
 
 
 def _result(checked: Checked) -> str:
-    if checked.faults:
-        return f"failed: {checked.faults[0].rule}"
-    return f"passed; its tiling refuses {counted(checked.refused, 'case')}" if checked.refused else "passed"
+    return f"failed: {checked.faults[0].rule}" if checked.faults else "passed"
 
 
 def _show(report: TwinReport) -> None:

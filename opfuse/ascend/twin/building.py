@@ -14,6 +14,7 @@ import onnx_ir as ir
 
 from opfuse.ascend.twin import language
 from opfuse.ascend.twin.faults import Fault, FaultsFoundError
+from opfuse.ascend.twin.language.scalars import DOUBLE, UNSIGNED
 from opfuse.ascend.twin.project import Kernel
 from opfuse.errors import OpfuseError
 
@@ -37,11 +38,11 @@ _COMPILE_SECONDS = 300
 # The compiler knows the types, which the text does not show: each warning that is a fault, and its message.
 _SCALAR_WARNINGS = {
     r"twin: arithmetic": "there is arithmetic on a half or bfloat16_t scalar; convert it to float",
-    r"-Wdouble-promotion": language.DOUBLE,
-    r"conversion (?=.*unsigned)(?=.*'float')(?!.*changes value)": language.UNSIGNED,
+    r"-Wdouble-promotion": DOUBLE,
+    r"conversion (?=.*unsigned)(?=.*'float')(?!.*changes value)": UNSIGNED,
 }
 _DIAGNOSTIC = re.compile(r"^(?:\./)?(.+?):(\d+):(?:\d+:)? +(.*)", re.MULTILINE)
-_MACRO_FIELD = re.compile(r"TILING_DATA_FIELD_DEF(?:_ARR)?\s*\(([^,()]+),(?:([^,]+),)?([^,()]+)\)")
+_MACRO_FIELD = re.compile(r"TILING_DATA_FIELD_DEF(?:_ARR)?\s*\(([^,()]+),(?:([^,;]+),)?([^,()]+)\)")
 
 Compiler = tuple[str, ...]
 

@@ -14,7 +14,6 @@ from opfuse.ascend.twin.faults import Fault, FaultsFoundError
 from opfuse.ascend.twin.project import Kernel, Project, read_project
 from opfuse.ascend.twin.running import Program, core_count
 from opfuse.ascend.twin.values import Values
-from opfuse.chip_families import Family
 from opfuse.core import progress
 from opfuse.core.graph.facts import Array
 from opfuse.errors import CheckFailedError, OpfuseError, counted
@@ -30,8 +29,6 @@ class Checked:
     # The sets of shapes that it got right, and their output elements.
     cases: int
     elements: int
-    # The sets of shapes that its tiling function was allowed to refuse.
-    refused: int
     faults: tuple[Fault, ...]
 
 
@@ -82,19 +79,14 @@ def compare(program: Program, arrays: Sequence[Array], cores: int) -> int:
 def _run_cases(program: Program) -> Checked:
     kernel = program.kernel
     values = Values(kernel.expression)
-    passed = elements = refused = 0
-    refusal: tuple[Fault, ...] = ()
+    passed = elements = 0
     for case in sizes.cases(kernel.calls, core_count(program.chip)):
         try:
             elements += compare(program, values.draw(case.shapes), case.cores)
-            passed += 1
         except FaultsFoundError as error:
-            # This family copies whole blocks only, so no kernel can serve every size.
-            may_refuse = program.chip.family is Family.INFERENCE and not case.is_own
-            if not (may_refuse and error.faults[0].rule == "refusal"):
-                return Checked(kernel.type, passed, elements, refused, error.faults)
-            refused, refusal = refused + 1, error.faults
-    return Checked(kernel.type, passed, elements, refused, () if elements else refusal)
+            return Checked(kernel.type, passed, elements, error.faults)
+        passed += 1
+    return Checked(kernel.type, passed, elements, ())
 
 
 def _check(
@@ -107,7 +99,7 @@ def _check(
             path = building.link_operator(compiler, machine.result(), kernel, scratch)
         except FaultsFoundError as error:
             machine.result()  # a compiler that builds nothing is not the kernel's fault
-            return Checked(kernel.type, 0, 0, 0, error.faults)
+            return Checked(kernel.type, 0, 0, error.faults)
         return _run_cases(Program(path, kernel, project.chip, time_limit))
 
 

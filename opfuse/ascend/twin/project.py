@@ -10,7 +10,7 @@ from opfuse.chip_families import Family
 from opfuse.core.expressions import Expression, parse
 from opfuse.core.io.folders import MANIFEST
 from opfuse.core.operators.operands import IllegalOperandsError, require
-from opfuse.errors import OpfuseError
+from opfuse.errors import OpfuseError, counted
 from opfuse.hardware.chips import Chip, find_chip
 
 FORMAT_VERSION = 1
@@ -63,7 +63,7 @@ def _identifier(name: Any) -> str:
 
 def _names(record: Any, key: str, count: int) -> tuple[str, ...]:
     names = tuple(map(_identifier, _field(record, key, list)))
-    require(len(names) == count, f"'{key}' must have {count} names, as the expression does")
+    require(len(names) == count, f"'{key}' must have {counted(count, 'name')}, as the expression does")
     return names
 
 

@@ -23,8 +23,6 @@ Shapes = tuple[tuple[int, ...], ...]
 class Case:
     shapes: Shapes
     cores: int
-    # Whether these are the model's sizes.
-    is_own: bool = False
 
 
 def _labels(call: Call) -> dict[int, list[int | str]]:
@@ -116,7 +114,7 @@ def _elements(case: Case) -> int:
 
 def cases(calls: Sequence[Call], cores: int) -> list[Case]:
     """The smallest come first, since a fault is easiest to read there."""
-    own = [Case(_own(call), cores, is_own=True) for call in calls]
+    own = [Case(_own(call), cores) for call in calls]
     found = [each for each in own if _elements(each) <= _MAX_OWN_ELEMENTS]
     for pattern in dict.fromkeys(map(_pattern, calls)):
         found += _awkward(pattern, cores)

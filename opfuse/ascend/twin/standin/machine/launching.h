@@ -82,7 +82,7 @@ static void run_tiling() {
     enter_host("TilingFunc");
     bool is_served = definition.tile(&context) == GRAPH_SUCCESS;
     enter_host("TilingFunc");
-    REQUIRE(is_served, "refusal", "it returns GRAPH_FAILED for shapes that the operator must serve");
+    REQUIRE(is_served, "tiling", "it returns GRAPH_FAILED for shapes that the operator must serve");
     REQUIRE(launch.cores, "tiling", "it does not call SetBlockDim");
     REQUIRE(launch.data.twin_size <= kTilingCapacity, "tiling", "the tiling data is larger than its capacity");
 }

@@ -1,0 +1,1 @@
+// Only the kernel's text is checked.
