@@ -1,0 +1,79 @@
+"""Generated operators through the twin. Compiling is slow, so a few operators hold many functions and layouts."""
+
+import numpy as np
+import onnx_ir as ir
+import pytest
+
+from opfuse.ascend import kernels
+from opfuse.ascend.twin import twin
+from opfuse.core.expressions import FUNCTIONS, parse
+from opfuse.core.expressions.functions import SETTING, TRUTH
+from opfuse.core.inference import infer
+from opfuse.core.operators.operator import DOMAIN
+from opfuse.hardware.chips import require_chip
+from random_expressions import random_expression
+
+LACKING = {
+    "Ascend910B3": (),
+    "Ascend310P3": ("ToBFloat16",),
+    "Ascend310B4": ("Sin", "Cos", "Erf", "Gelu", "Pow"),
+}
+# Whole, for each channel, a mask, and a scalar. Rows, and sizes that are 1 in one input only, follow from the names.
+LAYOUTS = ["B", "C", "T"], [1, "C", 1], ["B", 1, "S"], []
+
+
+def check(folder, soc, calls):
+    """Each call is an expression and a shape for each input."""
+    nodes = []
+    for text, shapes in calls:
+        expression = parse(text)
+        inputs = [
+            ir.val(f"x{len(nodes)}_{port.name}", port.dtype, shape)
+            for port, shape in zip(expression.inputs, shapes, strict=False)
+        ]
+        outputs = len(expression.outputs)
+        nodes.append(ir.node("Elementwise", inputs, {"expression": text}, domain=DOMAIN, num_outputs=outputs))
+    inputs, outputs = ([value for node in nodes for value in getattr(node, side)] for side in ("inputs", "outputs"))
+    model = ir.Model(ir.Graph(inputs, outputs, nodes=nodes, opset_imports={"": 20, DOMAIN: 1}), ir_version=10)
+    infer(model)
+    chip = require_chip(soc)
+    for name, text in kernels.files(kernels.choose([model], chip).distinct, chip, [17]).items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+    report = twin(folder)
+    assert len(report.operators) == len({text for text, _ in calls})
+    assert all(each.elements and not each.refused for each in report.operators)
+
+
+def applied(name):
+    numbers, truths = iter(["a", "b", "c"]), iter(["p", "q"])
+    kinds = FUNCTIONS[name].kinds
+    words = ["0.3" if kind == SETTING else next(truths if kind == TRUTH else numbers) for kind in kinds]
+    return f"{name} {' '.join(words)}"
+
+
+def every_function(soc):
+    """Two running sums of all the numbers, and the parity of all the truths."""
+    lines = ["input a float32; input b float16; input c int32; input p bool; q = Less b 1; r = Abs a"]
+    last = {0: "a", 1: "b", TRUTH: "p"}
+    for index, name in enumerate(each for each in FUNCTIONS if each not in LACKING[soc]):
+        key, join = (TRUTH, "Xor") if FUNCTIONS[name].gives == TRUTH else (index % 2, "Add")
+        call = applied(name).replace(" a", " r") if name in ("Sqrt", "Log", "Pow") else applied(name)
+        lines.append(f"t{index} = {call}; s{index} = {join} {last[key]} t{index}")
+        last[key] = f"s{index}"
+    return "; ".join([*lines, f"output {last[0]} float32; output {last[1]} float16; output {last[TRUTH]} bool"])
+
+
+@pytest.mark.parametrize("soc", LACKING)
+def test_every_function_and_a_random_expression(tmp_path, soc):
+    random = np.random.default_rng(list(LACKING).index(soc))
+    functions = [name for name in FUNCTIONS if name not in LACKING[soc]]
+    dtypes = ["float32", "float16", "bool", "uint8", *["bfloat16"] * ("ToBFloat16" in functions)]
+    texts = (random_expression(random, functions, dtypes, max_steps=8) for _ in range(5000))
+    # The first with every layout, and with outputs of several shapes.
+    text = next(
+        text
+        for text in texts
+        if [0, 1, 2, 3] in (sources := parse(text).sources) and any(len(each) < 3 for each in sources)
+    )
+    check(tmp_path, soc, [(every_function(soc), [["N"]] * 4), (text, LAYOUTS)])
