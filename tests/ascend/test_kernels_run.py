@@ -10,6 +10,7 @@ from opfuse.core.expressions import FUNCTIONS, parse
 from opfuse.core.expressions.functions import SETTING, TRUTH
 from opfuse.core.inference import infer
 from opfuse.core.operators.operator import DOMAIN
+from opfuse.custom_ops.elementwise import ELEMENTWISE
 from opfuse.hardware.chips import require_chip
 from random_expressions import random_expression
 
@@ -18,8 +19,8 @@ LACKING = {
     "Ascend310P3": ("ToBFloat16",),
     "Ascend310B4": ("Sin", "Cos", "Erf", "Gelu", "Pow"),
 }
-# Whole, for each channel, a mask, and a scalar. Rows, and sizes that are 1 in one input only, follow from the names.
-LAYOUTS = ["B", "C", "T"], [1, "C", 1], ["B", 1, "S"], []
+# In a plane these are whole, a column and a row. Where the twin makes a size 1, some become scalars.
+LAYOUTS = ["B", "C", "T"], [1, "C", 1], ["B", 1, "T"]
 
 
 def check(folder, soc, calls):
@@ -32,7 +33,7 @@ def check(folder, soc, calls):
             for port, shape in zip(expression.inputs, shapes, strict=False)
         ]
         outputs = len(expression.outputs)
-        nodes.append(ir.node("Elementwise", inputs, {"expression": text}, domain=DOMAIN, num_outputs=outputs))
+        nodes.append(ir.node(ELEMENTWISE.name, inputs, {"expression": text}, domain=DOMAIN, num_outputs=outputs))
     inputs, outputs = ([value for node in nodes for value in getattr(node, side)] for side in ("inputs", "outputs"))
     model = ir.Model(ir.Graph(inputs, outputs, nodes=nodes, opset_imports={"": 20, DOMAIN: 1}), ir_version=10)
     infer(model)
@@ -64,16 +65,22 @@ def every_function(soc):
     return "; ".join([*lines, f"output {last[0]} float32; output {last[1]} float16; output {last[TRUTH]} bool"])
 
 
-@pytest.mark.parametrize("soc", LACKING)
-def test_every_function_and_a_random_expression(tmp_path, soc):
+def seeded(soc):
+    """The first random expression that reads an input of each layout, and has outputs of several shapes."""
     random = np.random.default_rng(list(LACKING).index(soc))
     functions = [name for name in FUNCTIONS if name not in LACKING[soc]]
     dtypes = ["float32", "float16", "bool", "uint8", *["bfloat16"] * ("ToBFloat16" in functions)]
-    texts = (random_expression(random, functions, dtypes, max_steps=8) for _ in range(5000))
-    # The first with every layout, and with outputs of several shapes.
-    text = next(
-        text
-        for text in texts
-        if [0, 1, 2, 3] in (sources := parse(text).sources) and any(len(each) < 3 for each in sources)
-    )
-    check(tmp_path, soc, [(every_function(soc), [["N"]] * 4), (text, LAYOUTS)])
+    while True:
+        text = random_expression(random, functions, dtypes, max_inputs=len(LAYOUTS))
+        sources = set(map(frozenset, parse(text).sources))
+        if len(sources) > 1 and len(frozenset.union(*sources)) == len(LAYOUTS):
+            return text
+
+
+@pytest.mark.parametrize("soc", ["Ascend910B3", "Ascend310P3"])
+def test_every_function_and_a_random_expression(tmp_path, soc):
+    check(tmp_path, soc, [(every_function(soc), [["N"]] * 4), (seeded(soc), LAYOUTS)])
+
+
+def test_a_310b_needs_no_library_call(tmp_path):
+    check(tmp_path, "Ascend310B4", [(every_function("Ascend310B4"), [["N", "M"], ["N", 1], [], []])])
