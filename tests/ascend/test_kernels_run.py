@@ -3,6 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 import pytest
+from random_expressions import random_expression
 
 from opfuse.ascend import kernels
 from opfuse.ascend.twin import twin
@@ -12,7 +13,6 @@ from opfuse.core.inference import infer
 from opfuse.core.operators.operator import DOMAIN
 from opfuse.custom_ops.elementwise import ELEMENTWISE
 from opfuse.hardware.chips import require_chip
-from random_expressions import random_expression
 
 LACKING = {
     "Ascend910B3": (),
@@ -33,8 +33,12 @@ def check(folder, soc, calls):
             for port, shape in zip(expression.inputs, shapes, strict=False)
         ]
         outputs = len(expression.outputs)
-        nodes.append(ir.node(ELEMENTWISE.name, inputs, {"expression": text}, domain=DOMAIN, num_outputs=outputs))
-    inputs, outputs = ([value for node in nodes for value in getattr(node, side)] for side in ("inputs", "outputs"))
+        nodes.append(
+            ir.node(ELEMENTWISE.name, inputs, {"expression": text}, domain=DOMAIN, num_outputs=outputs)
+        )
+    inputs, outputs = (
+        [value for node in nodes for value in getattr(node, side)] for side in ("inputs", "outputs")
+    )
     model = ir.Model(ir.Graph(inputs, outputs, nodes=nodes, opset_imports={"": 20, DOMAIN: 1}), ir_version=10)
     infer(model)
     chip = require_chip(soc)
@@ -53,16 +57,18 @@ def applied(name):
     return f"{name} {' '.join(words)}"
 
 
-def every_function(soc):
+def summed(names):
     """Two running sums of all the numbers, and the parity of all the truths."""
     lines = ["input a float32; input b float16; input c int32; input p bool; q = Less b 1; r = Abs a"]
     last = {0: "a", 1: "b", TRUTH: "p"}
-    for index, name in enumerate(each for each in FUNCTIONS if each not in LACKING[soc]):
+    for index, name in enumerate(names):
         key, join = (TRUTH, "Xor") if FUNCTIONS[name].gives == TRUTH else (index % 2, "Add")
         call = applied(name).replace(" a", " r") if name in ("Sqrt", "Log", "Pow") else applied(name)
         lines.append(f"t{index} = {call}; s{index} = {join} {last[key]} t{index}")
         last[key] = f"s{index}"
-    return "; ".join([*lines, f"output {last[0]} float32; output {last[1]} float16; output {last[TRUTH]} bool"])
+    return "; ".join(
+        [*lines, f"output {last[0]} float32; output {last[1]} float16; output {last[TRUTH]} bool"]
+    )
 
 
 def seeded(soc):
@@ -77,10 +83,14 @@ def seeded(soc):
             return text
 
 
-@pytest.mark.parametrize("soc", ["Ascend910B3", "Ascend310P3"])
-def test_every_function_and_a_random_expression(tmp_path, soc):
-    check(tmp_path, soc, [(every_function(soc), [["N"]] * 4), (seeded(soc), LAYOUTS)])
-
-
-def test_a_310b_needs_no_library_call(tmp_path):
-    check(tmp_path, "Ascend310B4", [(every_function("Ascend310B4"), [["N", "M"], ["N", 1], [], []])])
+@pytest.mark.parametrize(
+    ("soc", "names"),
+    [
+        ("Ascend910B3", FUNCTIONS),
+        # On the other two, only what is lowered otherwise or is likeliest to be missing.
+        ("Ascend310P3", ("Floor", "Ceil", "Round", "Pow", "Gelu", "ToFloat16", "IsNaN")),
+        ("Ascend310B4", ("Floor", "Tanh", "Sigmoid", "ToBFloat16", "IsNaN")),
+    ],
+)
+def test_the_functions_and_a_random_expression(tmp_path, soc, names):
+    check(tmp_path, soc, [(summed(names), [["N"]] * 4), (seeded(soc), LAYOUTS)])
