@@ -103,7 +103,7 @@ def aclnn_call(spec: NodeSpec) -> dict[str, Any]:
             else:
                 arguments[slot.name] = {"type": c_type, "value": None}
 
-    add_tensors(operator.inputs, spec.inputs, node.inputs, "const aclTensor*")
+    add_tensors(operator.inputs, spec.inputs, spec.fused.inputs, "const aclTensor*")
     for each in operator.attributes:
         arguments[each.name] = {"type": _ACLNN_TYPES[each.kind], "value": spec.fused.attributes[each.name]}
     add_tensors(operator.outputs, spec.outputs, node.outputs, "aclTensor*")

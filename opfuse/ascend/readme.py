@@ -86,7 +86,7 @@ def text(manifest: summary.Record) -> str:
         parts += ["## What opfuse found\n", _as_code(found)]
     if manifest["kernels"]:
         formulas = [f"{each['source']}: {'; '.join(each['formula'])}" for each in manifest["kernels"]]
-        parts += [_KERNELS, _as_code(formulas)]
+        parts += [_KERNELS, "They compute:\n", _as_code(formulas)]
     if any(name.startswith("whole_model/") and name.endswith("_plugin.cc") for name in manifest["files"]):
         parts.append(_PLUGINS)
     return "\n".join(filter(None, [*parts, _UNCONFIRMED]))

@@ -169,6 +169,20 @@ def test_any_other_gets_a_generated_type(tmp_path, name, fields, reason):
     assert (tmp_path / f"msopgen/{name}.json").exists()
 
 
+def test_each_dtype_of_a_plugin_gets_a_kernel_without_the_absent_input(tmp_path):
+    inputs = Operand("x"), Operand("unused", optional=True), Operand("w")
+    compute, body = (lambda x, _, w: x * np.tanh(w)), (lambda b, x, _, w: b.Mul(x, b.Tanh(w)))
+    register(Operator("Gate", "x * tanh(w)", inputs, (Operand("y"),), compute=compute, body=body))
+    nodes = 'y = ai.opfuse.Gate(x, "", x) z = ai.opfuse.Gate(h, "", h)'
+    result = export(
+        model(f"(float[8] x, float16[8] h) => (float[8] y, float16[8] z) {{ {nodes} }}"), tmp_path
+    )
+    types = [[each["type"] for each in entry["input_desc"]] for entry in result.entries]
+    assert types == [["float"] * 2, ["float16"] * 2]
+    calls = [(node.op_type, node.input) for node in onnx.load(tmp_path / "whole_model/fused.onnx").graph.node]
+    assert calls == [(result.entries[0]["op"], ["x", "x"]), (result.entries[1]["op"], ["h", "h"])]
+
+
 @pytest.mark.parametrize(
     ("body", "reason"),
     [(None, "it has no body"), (lambda b, x: b.Mul(b.Transpose(x), x), "its body is not elementwise")],

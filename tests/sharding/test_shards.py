@@ -270,8 +270,11 @@ def test_atc_exports_every_ranks_range(tmp_path):
         [736, 1103],
     ]
     assert [entry["input_desc"][1]["shape"] for entry in heads] == [[368, 80], [368, 80], [367, 80]]
-    assert [node["rank"] for node in export.manifest["nodes"]] == [0] * 3 + [1] * 3 + [2] * 3
-    assert all(entry["input_desc"][0]["shape"][0] == 8 for entry in export.entries)
+    huaweis = [node for node in export.manifest["nodes"] if "kernel" not in node]
+    assert [node["rank"] for node in huaweis] == [0] * 3 + [1] * 3 + [2] * 3
+    assert {node["rank"] for node in export.manifest["nodes"] if "kernel" in node} == {0, 1, 2}
+    names = {node.get("entry") for node in huaweis}
+    assert all(entry["input_desc"][0]["shape"][0] == 8 for entry in export.entries if entry["name"] in names)
     assert not opfuse.check_atc(tmp_path / "atc/ops.json", "Ascend910B3").errors
 
 

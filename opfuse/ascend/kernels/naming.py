@@ -1,6 +1,7 @@
 """The names of operators, files and values. None comes from a model."""
 
 import hashlib
+import itertools
 import re
 from collections import Counter
 
@@ -12,7 +13,7 @@ from opfuse.core.operators.ownership import RESERVED
 
 PREFIX = "Opfuse"
 _LONGEST_TYPE = 48
-_READABLE_LETTERS = 24
+_READABLE_LETTERS = 28
 
 # Huawei has more types than it has parser plugins. These are further ones that an elementwise operator might take.
 _HUAWEIS = """
@@ -74,7 +75,8 @@ def generated_type(expression: Expression, own_name: str = "") -> str:
     telling = sorted(functions, key=lambda name: (name.startswith("To"), not FUNCTIONS[name].is_costly))[:3]
     words = re.findall(r"[a-z][a-z0-9]*", stem(own_name)) or [name for name in functions if name in telling]
     digest = hashlib.sha256(str(expression).encode()).hexdigest()[:8]
-    return f"{PREFIX}{''.join(word.capitalize() for word in words)[:_READABLE_LETTERS]}X{digest}"
+    starts = itertools.accumulate((word.capitalize() for word in words), initial="")
+    return f"{PREFIX}{max((each for each in starts if len(each) <= _READABLE_LETTERS), key=len)}X{digest}"
 
 
 def objection_to_type(name: str) -> str | None:
