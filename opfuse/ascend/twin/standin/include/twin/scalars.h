@@ -8,7 +8,8 @@ template <Type type>
 struct ShortFloat {
     uint16_t bits;
     ShortFloat() = default;
-    ShortFloat(double value) : bits(encode_float(type, value)) {}
+    template <class Number, class = decltype(static_cast<double>(Number()))>
+    ShortFloat(Number value) : bits(encode_float(type, static_cast<double>(value))) {}
     operator float() const { return static_cast<float>(decode_float(type, bits)); }
 };
 
