@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import onnx
@@ -27,6 +27,8 @@ DOCUMENTED_OPSETS = range(11, 19)
 _NEWEST_OPSET = 17
 # The attention's plugin is not registered for 17 and 18.
 _ATTENTION_OPSET = 16
+# A node has to run as what it is, so until it is written it carries its generated type under this key.
+_GENERATED_TYPE = "opfuse.generated_type"
 
 
 @dataclass(frozen=True)
@@ -145,13 +147,12 @@ def _stays(fused: FusedNode, kernels: Mapping[ir.Node, Kernel]) -> bool:
     return operator.has_graph_prototype or is_users_to_build
 
 
-def _with_generated_types(proto: onnx.ModelProto, model: ir.Model, kernels: Mapping[ir.Node, Kernel]) -> None:
-    """Nodes that call the same function compute the same, so a node's function tells its kernel."""
-    nodes = (fused.node for fused in fused_nodes(model.graph))
-    by_function = {node.op_identifier(): kernels[node] for node in nodes if node in kernels}
+def _with_generated_types(proto: onnx.ModelProto, kernels: Iterable[Kernel]) -> None:
+    by_type = {kernel.type: kernel for kernel in kernels}
     for node in protos.nodes(proto):
-        if kernel := by_function.get((node.domain, node.op_type, node.overload)):
-            kernel.rename(node)
+        for mark in [each for each in node.metadata_props if each.key == _GENERATED_TYPE]:
+            by_type[mark.value].rename(node)
+            node.metadata_props.remove(mark)
 
 
 def prepared(model: ir.Model) -> list[str]:
@@ -198,10 +199,12 @@ def whole_models(
         fused = expanded
     else:
         progress.step("Lowering fused.onnx")
+        for node, kernel in kernels.items():
+            node.metadata_props[_GENERATED_TYPE] = kernel.type
         runnable["fused"], more_notes = _lower(model)
         notes += more_notes
         fused = _with_own_skeleton(runnable["fused"])
-        _with_generated_types(fused.skeleton, model, kernels)
+        _with_generated_types(fused.skeleton, kernels.values())
         _in_default_domain(fused.skeleton)
     if len(fused.skeleton.opset_import) > 1:
         notes.append(

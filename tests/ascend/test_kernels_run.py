@@ -93,4 +93,7 @@ def seeded(soc):
     ],
 )
 def test_the_functions_and_a_random_expression(tmp_path, soc, names):
-    check(tmp_path, soc, [(summed(names), [["N"]] * 4), (seeded(soc), LAYOUTS)])
+    calls = [(summed(names), [["N"]] * 4), (seeded(soc), LAYOUTS)]
+    # Sizes whose last tile would be one element, or one short row.
+    calls += [(summed(names), [[3073]] * 4), (seeded(soc), [[2, 129, 3], [1, 129, 1], [2, 1, 3]])]
+    check(tmp_path, soc, calls)
