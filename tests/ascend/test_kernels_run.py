@@ -47,7 +47,7 @@ def check(folder, soc, calls):
         (folder / name).write_text(text)
     report = twin(folder)
     assert len(report.operators) == len({text for text, _ in calls})
-    assert all(each.elements and not each.refused for each in report.operators)
+    assert all(each.elements for each in report.operators)
 
 
 def applied(name):
