@@ -150,6 +150,10 @@ def _group(model: ir.Model, chip: Chip, earlier: Report) -> Report:
     )
 
 
+def _has_generated_type(spec: NodeSpec) -> bool:
+    return spec.kernel is not None and spec.kernel.is_renamed
+
+
 def _single_operators(
     models: Mapping[int | None, ir.Model],
     reports: Mapping[int | None, Report],
@@ -159,9 +163,8 @@ def _single_operators(
 ) -> tuple[list[singleop.Entry], dict[str, NodeSpec], list[dict[str, Any]]]:
     """The entries of ops.json, a node for each entry's name, and the manifest's records of all nodes."""
     by_rank = {rank: node_specs(model, sizes, chip, generated.by_node) for rank, model in models.items()}
-    specs = [spec for each in by_rank.values() for spec in each]
     # Generated types come last, so that the other entries' numbers do not depend on them.
-    specs.sort(key=lambda spec: bool(spec.kernel and spec.kernel.is_renamed))
+    specs = sorted((spec for each in by_rank.values() for spec in each), key=_has_generated_type)
     by_signature: dict[Hashable, singleop.Entry] = singleop.entries(
         [s for s in specs if not manifest.obstacle(s, chip)]
     )
@@ -169,7 +172,7 @@ def _single_operators(
     nodes = []
     for rank in models:
         records = []
-        for spec in by_rank[rank]:
+        for spec in sorted(by_rank[rank], key=_has_generated_type):
             if name := by_signature.get(singleop.signature(spec), {}).get("name"):
                 distinct[name] = spec
             records.append(manifest.node_record(spec, chip, name))
