@@ -3,6 +3,7 @@ import onnx
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from shape_claims import inferred
 
 import opfuse
 from opfuse.core import io
@@ -199,3 +200,31 @@ def test_a_formula_keeps_the_meaning_of_a_name_that_is_one():
     rows, size = dims.named("seq - 1"), dims.named("n")
     assert str(rows) == "seq - 1"
     assert eval(str(3 * rows * size - rows), {"seq": 5, "n": 7}) == 3 * 4 * 7 - 4
+
+
+@pytest.mark.parametrize(
+    ("inputs", "body", "expected"),
+    [
+        ("float[B, 8, N] x, float[4, 8, 5] w", "y = Conv<pads = [4, 4], dilations = [2]>(x, w)", "[B, 4, N]"),
+        ("float[] x, float[4, 8, 5] w", "y = Conv(x, w)", "[?, 4, ?]"),
+        (
+            "float[B, 8, N] x, float[8, 2, 4] w",
+            "y = ConvTranspose<strides = [2], pads = [1, 1], group = 2>(x, w)",
+            "[B, 4, 2*N]",
+        ),
+        (
+            "float[B, 8, N] x, float[4, 8, 3] w",
+            "f = Constant<value_floats = [1.0, 1.0, 2.0]>() u = Resize(x, , f) y = Conv<strides = [2], pads = [1, 1]>(u, w)",
+            "[B, 4, N]",
+        ),
+        ("float[B, 8, N] x", "y = MaxPool<kernel_shape = [3], pads = [1, 1]>(x)", "[B, 8, N]"),
+        ("float[B, N] x, float[20] w", "s = Constant<value_int = 5>() y = STFT(x, s, w)", "[B, ?, 11, 2]"),
+        ("float[B, 16, 1] x", "y = DFT<onesided = 1>(x)", "[B, 9, 2]"),
+        ("float[N] x", "n = Size(x) y = HannWindow(n)", "[N]"),
+        ("int64 n, float f", "b = Constant<value_int = 8>() y = MelWeightMatrix(b, n, n, f, f)", "[?, 8]"),
+        ("float[A, B] x, int64[N] axes", "y = ReduceSum(x, axes)", "[?, ?]"),
+        ("float[A, B] x, int64[N] axes", "y = ReduceSum<keepdims = 0>(x, axes)", "[unknown rank]"),
+    ],
+)
+def test_sizes_through_windows_and_transforms(inputs, body, expected):
+    assert str(inferred(model(f"({inputs}) => () {{ {body} }}", 19))["y"]) == f"float32{expected}"

@@ -1,7 +1,10 @@
 """No run in ONNX Runtime contradicts a size, rank, dtype or small constant that inference claims."""
 
+import copy
+import functools
 import itertools
 import multiprocessing
+import re
 import signal
 import warnings
 from collections import defaultdict
@@ -53,6 +56,17 @@ TRAPS = [
         'y = ConvTranspose<auto_pad = "SAME_LOWER", strides = [3], output_padding = [2]>(x, x)',
         19,
     ),
+    ("float[1, 1, A] x, float[1, 1, 3] t", "y = Conv<strides = [2], pads = [1, 0]>(x, t) z = Conv(x, t)", 19),
+    ("float[1, 1, A] x, float[1, 1, 3] t", 'y = Conv<strides = [2], auto_pad = "SAME_UPPER">(x, t)', 19),
+    ("float[1, 1, A] x, float[1, 2, 3] t", "y = ConvTranspose<strides = [2], pads = [2, 1]>(x, t)", 19),
+    ("float[A, 1, B] x", "y, i = MaxPool<kernel_shape = [4], strides = [3], pads = [1, 1]>(x)", 19),
+    ("float[A, 1, B] x", "y = AveragePool<kernel_shape = [2], pads = [1, 0]>(x)", 19),
+    ("float[A, 1, B] x", "y = MaxPool<kernel_shape = [2], strides = [2], ceil_mode = 1>(x)", 19),
+    ("float[A, B, C] x", "f = Constant<value_floats = [4.0, 0.5, 1.5]>() y = Resize(x, , f)", 19),
+    ("float[1, A] x, float[2] t", "n = Squeeze(v1) y = STFT(x, n, t) z = STFT<onesided = 0>(x, n, t)", 19),
+    ("float[1, 2, 3, 1] x", "y = DFT<onesided = 1>(x)", 17),
+    ("float[1, 2, 3, 1] x", "y = DFT<onesided = 1>(x)", 20),
+    ("float[A] t", "n = Size(t) y = HannWindow(n)", 19),
     ("float[1, 1, 3] x", "y = ConvTranspose<output_shape = [2]>(x, x)", 19),
     ("float[A, B] x, float[C] t", SIZES_OF_T + "u = Concat<axis = 0>(s, minus) y = Reshape(x, u)", 19),
     (
@@ -144,18 +158,24 @@ MORE_CASES = [
     "t = Transpose(x) s = SequenceConstruct(x, t) e = SequenceErase(s, zero) y = SequenceAt(e, zero)",
     "t = Transpose(x) s = SequenceConstruct(x) e = SequenceInsert(s, t, zero) y = SequenceAt(e, zero)",
     "s = SequenceEmpty() e = SequenceInsert(s, x) y = ConcatFromSequence<axis = 0, new_axis = 1>(e)",
+    "f = Flatten(x) y = Multinomial<sample_size = 3>(f)",
+    "u = Unsqueeze(x, v0) r = Constant<value = float[1, 5] {0, 0, 0, 1, 1}>() y = MaxRoiPool<pooled_shape = [2, 2]>(u, r)",
     "o = Optional(x) y = OptionalGetElement(o)",
 ]
 
 
-def node_cases():
-    """ONNX's node tests as a model and a feed, in an older opset if ONNX Runtime cannot run theirs."""
+@functools.cache
+def collected():
     from onnx.backend.test.case.node import collect_testcases
 
     with warnings.catch_warnings(action="ignore"):
-        cases = collect_testcases(None)
-    for case in sorted(cases, key=lambda case: case.name):
-        proto = case.model
+        return sorted(collect_testcases(None), key=lambda case: case.name)
+
+
+def node_cases():
+    """ONNX's node tests as a model and a feed, in an older opset if ONNX Runtime cannot run theirs."""
+    for case in collected():
+        proto = copy.deepcopy(case.model)
         proto.ir_version = min(proto.ir_version, 11)
         feed = dict(zip((value.name for value in proto.graph.input), case.data_sets[0][0], strict=True))
         for name, value in feed.items():
@@ -192,7 +212,37 @@ def test_node_tests(cases):
             wrong += [f"{name}: {text}" for text in check_run(proto, feed, values, Random(name))]
             checked |= operators_of(proto)
     assert wrong == []
-    assert (trust.SIZES | trust.RANKS) - checked == set()
+    assert trust.SIZES - checked == set()
+
+
+# Their outputs' ranks are not inferred: the first in opset 8 alone, the others with types that ONNX cannot check.
+WITHOUT_RANKS = {"Scan"}
+
+
+@pytest.mark.shapes
+def test_symbolic_sizes_cost_no_rank():
+    """The tests' own results are the yardstick here, since ONNX Runtime lacks the newest operators."""
+    lost, checked = set(), set()
+    for case in collected():
+        [first, *others] = case.model.graph.node
+        if others or first.domain:
+            continue
+        given, results = case.data_sets[0]
+        shapes = {
+            value.name: [
+                f"{value.name}_{axis}" if array.ndim > 1 else size for axis, size in enumerate(array.shape)
+            ]
+            for value, array in zip(case.model.graph.input, given, strict=True)
+            if isinstance(array, np.ndarray)
+        }
+        claims = inferred(with_inputs(case.model, shapes))
+        for value, array in zip(case.model.graph.output, results, strict=True):
+            if isinstance(array, np.ndarray) and value.type.HasField("tensor_type"):
+                claim = claims[value.name]
+                assert claim.rank in (None, array.ndim), case.name
+                (lost if claim.rank is None else checked).add(first.op_type)
+    assert lost == WITHOUT_RANKS
+    assert trust.RANKS - checked <= {word for body in MORE_CASES for word in re.findall(r"\w+", body)}
 
 
 def has_schema(proto):

@@ -172,6 +172,13 @@ def unknown(handle: str | None = None) -> Expr:
     return Expr({(symbol,): 1})
 
 
+def decided_by(size: Dim, operation: Hashable) -> Expr:
+    """An unknown size, which is the same wherever this operation meets this size."""
+    return _shared(
+        ("decided", size, operation), _Symbol("disputed" if is_disputed(size) else "unknown", True)
+    )
+
+
 def unknown_integer() -> Expr:
     """Like `unknown`, but possibly negative, as an entry of Reshape's target is."""
     return Expr({(_Symbol("unknown", False),): 1})
@@ -345,6 +352,11 @@ def divide(a: Dim, b: Dim) -> Dim:
     exact = divide_exactly(a, b)
     if exact is not None:
         return exact
+    if isinstance(b, int) and b > 0 and is_nonnegative(a):
+        # (2*n + 1) / 2 is n, as where a stride undoes an upsampling.
+        whole = divide_exactly(a - _terms(a).get((), 0) % b, b)
+        if whole is not None:
+            return whole
     return _shared(
         ("divide", a, b), _Symbol("divide", is_nonnegative(a) and is_nonnegative(b), operands=(a, b))
     )

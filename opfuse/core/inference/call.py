@@ -27,13 +27,13 @@ class Call:
     inputs: list[Facts | None]
     attributes: Mapping[str, ir.Attr]
     output_count: int = 1
+    opset: int | None = None
 
     @staticmethod
     def of(node: ir.Node, attributes: Mapping[str, ir.Attr] | None = None) -> Call:
         inputs = [None if value is None else facts_of(value) for value in node.inputs]
-        return Call(
-            node.op_type, inputs, node.attributes if attributes is None else attributes, len(node.outputs)
-        )
+        attributes = node.attributes if attributes is None else attributes
+        return Call(node.op_type, inputs, attributes, len(node.outputs), node.version)
 
     def attribute(self, name: str, default: Any = None) -> Any:
         found = self.attributes.get(name)

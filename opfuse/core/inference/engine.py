@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from opfuse.core.graph import dims, graphs, limits
 from opfuse.core.graph.facts import INT64, MAX_TRACKED_ELEMENTS, UNKNOWN, Facts, facts_of, set_facts
-from opfuse.core.inference import control_flow, declarations, shapes
+from opfuse.core.inference import control_flow, declarations, ranks, shapes
 from opfuse.core.inference.call import GIVE_UP, Call, NotKnownError
 from opfuse.core.inference.evaluation import evaluate
 from opfuse.core.inference.fallback import infer_with_onnx
@@ -61,19 +61,27 @@ def _constant(call: Call) -> Facts:
 
 
 def _standard(call: Call, opsets: Mapping[str, int]) -> list[Facts]:
+    first, *others = _by_rule(call, opsets)
+    if first.shape is None and first.container is None:
+        with contextlib.suppress(*GIVE_UP):
+            first = Facts(first.dtype, tuple(dims.unknown() for _ in range(ranks.of_first_output(call))))
+    return [first, *others]
+
+
+def _by_rule(call: Call, opsets: Mapping[str, int]) -> list[Facts]:
     rule = shapes.RULES.get(call.op_type)
     if rule is None or (call.has(0) and call.input(0).container is not None):
         return infer_with_onnx(call, "", opsets)
-    dtype = shapes.result_dtype(call)
+    dtypes = [shapes.result_dtype(call, output) for output in range(call.output_count)]
     try:
         found = rule(call)
     except NotKnownError:
         with contextlib.suppress(*GIVE_UP):
             return infer_with_onnx(call, "", opsets)
-        return [Facts(dtype)] * call.output_count
+        return list(map(Facts, dtypes))
     except GIVE_UP:
-        return [Facts(dtype)] * call.output_count
-    return [Facts(dtype, _within_64_bits(each)) for each in (found if isinstance(found, list) else [found])]
+        return list(map(Facts, dtypes))
+    return list(map(Facts, dtypes, map(_within_64_bits, found if isinstance(found, list) else [found])))
 
 
 def _within_64_bits(shape: dims.Shape) -> dims.Shape:

@@ -12,9 +12,6 @@ from opfuse.core.graph.facts import Facts
 from opfuse.core.inference import trust
 from opfuse.core.inference.call import Call, NotKnownError
 
-# Older opsets' inference counts a last window that starts in the padding. Runtimes drop it in every opset.
-_POOLS_CORRECTED = 22
-
 
 @functools.cache
 def _schema(domain: str, op_type: str, version: int) -> onnx.defs.OpSchema | None:
@@ -55,8 +52,6 @@ def _from_type(proto: onnx.TypeProto, by_name: Mapping[str, Dim]) -> Facts:
 
 
 def infer_with_onnx(call: Call, domain: str, opsets: Mapping[str, int]) -> list[Facts]:
-    if not domain and call.attribute("ceil_mode"):
-        opsets = {**opsets, "": max(opsets[""], _POOLS_CORRECTED)}
     schema = _schema(domain, call.op_type, opsets[domain])
     if schema is None:
         raise NotKnownError

@@ -1,5 +1,6 @@
 """Shape rules for the operators that carry symbolic sizes. ONNX's own inference covers the rest."""
 
+import math
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -8,7 +9,7 @@ import onnx_ir as ir
 
 from opfuse.core.graph import dims
 from opfuse.core.graph.dims import Dim, Shape
-from opfuse.core.graph.facts import BOOL, INT64
+from opfuse.core.graph.facts import BOOL, INT32, INT64
 from opfuse.core.inference import reshaping
 from opfuse.core.inference.call import Call, NotKnownError, normal_axis
 
@@ -30,19 +31,25 @@ LIKE_FIRST_INPUT = {
 }
 
 
-def _rule(*op_types: str) -> Callable[[_R], _R]:
-    def add(rule: _R) -> _R:
-        RULES.update(dict.fromkeys(op_types, rule))
-        return rule
+def rule(*op_types: str) -> Callable[[_R], _R]:
+    def add(function: _R) -> _R:
+        RULES.update(dict.fromkeys(op_types, function))
+        return function
 
     return add
 
 
-def result_dtype(call: Call) -> ir.DataType | None:
-    """The output dtype of an operator in RULES."""
+def result_dtype(call: Call, output: int = 0) -> ir.DataType | None:
+    """The dtype of an output of an operator in RULES."""
+    if call.op_type.endswith("Window") or call.op_type == "MelWeightMatrix":
+        return ir.DataType(call.attribute("output_datatype", ir.DataType.FLOAT))
+    if call.op_type == "ConvInteger":
+        return INT32
+    if call.op_type == "QLinearConv":
+        return call.input(7).dtype
     if call.op_type in COMPARISONS:
         return BOOL
-    if call.op_type in ("Shape", "Size", "NonZero"):
+    if call.op_type in ("Shape", "Size", "NonZero") or (call.op_type == "MaxPool" and output):
         return INT64
     if call.op_type == "Cast":
         return ir.DataType(call.attribute("to"))
@@ -54,22 +61,22 @@ def result_dtype(call: Call) -> ir.DataType | None:
     return call.input(0).dtype
 
 
-@_rule(
+@rule(
     "Identity", "Cast", "CastLike", "Neg", "Not", "Abs", "Exp", "Log", "Sqrt", "Reciprocal", "Floor", "Ceil"
 )
-@_rule("Relu", "Sigmoid", "Tanh", "Erf", "Gelu", "Sin", "Cos", "Clip", "Softmax", "LogSoftmax", "Trilu")
-@_rule("GroupNormalization", "InstanceNormalization", "MeanVarianceNormalization", "ScatterND")
+@rule("Relu", "Sigmoid", "Tanh", "Erf", "Gelu", "Sin", "Cos", "Clip", "Softmax", "LogSoftmax", "Trilu")
+@rule("GroupNormalization", "InstanceNormalization", "MeanVarianceNormalization", "ScatterND")
 def _same_shape(call: Call) -> Shape:
     return call.shape()
 
 
-@_rule("Add", "Sub", "Mul", "Div", "Pow", "Mod", "Min", "Max", "Sum", "Mean", "And", "Or", "Xor", "Where")
-@_rule(*COMPARISONS, "BitShift", "BitwiseAnd", "BitwiseOr", "BitwiseXor")
+@rule("Add", "Sub", "Mul", "Div", "Pow", "Mod", "Min", "Max", "Sum", "Mean", "And", "Or", "Xor", "Where")
+@rule(*COMPARISONS, "BitShift", "BitwiseAnd", "BitwiseOr", "BitwiseXor")
 def _broadcast(call: Call) -> Shape:
     return dims.broadcast(*map(call.shape, range(len(call.inputs))))
 
 
-@_rule("PRelu")
+@rule("PRelu")
 def _prelu(call: Call) -> Shape:
     """ONNX gives the result the shape of x. ONNX Runtime lets the slope widen it."""
     x, both = call.shape(), _broadcast(call)
@@ -78,7 +85,7 @@ def _prelu(call: Call) -> Shape:
     return tuple(size if size == widened else dims.disputed() for size, widened in zip(x, both, strict=True))
 
 
-@_rule("Einsum")
+@rule("Einsum")
 def _einsum(call: Call) -> Shape:
     left, arrow, right = "".join(call.attribute("equation").split()).replace("...", ".").partition("->")
     sizes: dict[str, list[Shape]] = {}
@@ -107,12 +114,12 @@ def _einsum_axes(operands: list[Shape]) -> Shape:
     )
 
 
-@_rule("Shape")
+@rule("Shape")
 def _shape(call: Call) -> Shape:
     return (len(call.shape()[call.attribute("start") : call.attribute("end")]),)
 
 
-@_rule("Size")
+@rule("Size")
 def _size(call: Call) -> Shape:
     return ()
 
@@ -121,22 +128,22 @@ def _sizes(call: Call, index: int) -> Shape:
     return tuple(dims.maximum(dim, 0) for dim in call.dims(index) or ())
 
 
-@_rule("ConstantOfShape")
+@rule("ConstantOfShape")
 def _constant_of_shape(call: Call) -> Shape:
     return _sizes(call, 0)
 
 
-@_rule("Expand")
+@rule("Expand")
 def _expand(call: Call) -> Shape:
     return dims.broadcast(call.shape(), _sizes(call, 1))
 
 
-@_rule("Tile")
+@rule("Tile")
 def _tile(call: Call) -> Shape:
     return tuple(size * count for size, count in zip(call.shape(), _sizes(call, 1), strict=True))
 
 
-@_rule("Reshape")
+@rule("Reshape")
 def _reshape(call: Call) -> Shape:
     target = call.dims(1, "shape")
     if target is None:
@@ -144,13 +151,13 @@ def _reshape(call: Call) -> Shape:
     return reshaping.result(call.input(0).shape, target, bool(call.attribute("allowzero", 0)))
 
 
-@_rule("Flatten")
+@rule("Flatten")
 def _flatten(call: Call) -> Shape:
     axis = call.attribute("axis", 1)
     return dims.product(call.shape()[:axis]), dims.product(call.shape()[axis:])
 
 
-@_rule("Unsqueeze")
+@rule("Unsqueeze")
 def _unsqueeze(call: Call) -> Shape:
     shape, axes = list(call.shape()), call.ints(1, "axes") or []
     for axis in sorted(normal_axis(axis, len(shape) + len(axes)) for axis in axes):
@@ -158,7 +165,7 @@ def _unsqueeze(call: Call) -> Shape:
     return tuple(shape)
 
 
-@_rule("Squeeze")
+@rule("Squeeze")
 def _squeeze(call: Call) -> Shape:
     shape = call.shape()
     if axes := call.ints(1, "axes"):
@@ -169,13 +176,13 @@ def _squeeze(call: Call) -> Shape:
     return tuple(dim for dim in shape if dim != 1)
 
 
-@_rule("Transpose")
+@rule("Transpose")
 def _transpose(call: Call) -> Shape:
     shape = call.shape()
     return tuple(shape[axis] for axis in call.attribute("perm", reversed(range(len(shape)))))
 
 
-@_rule("Concat")
+@rule("Concat")
 def _concat(call: Call) -> Shape:
     shapes = [call.shape(index) for index in range(len(call.inputs))]
     joined = call.axis(0, len(shapes[0]))
@@ -196,7 +203,7 @@ def _shared_size(shapes: list[Shape], axis: int) -> Dim:
     return dims.disputed()
 
 
-@_rule("Split")
+@rule("Split")
 def _split(call: Call) -> list[Shape]:
     shape, count = call.shape(), call.output_count
     axis = call.axis(0, len(shape))
@@ -230,7 +237,7 @@ def _slice_length(size: Dim, start: Dim, end: Dim, step: int) -> Dim:
     return dims.divide(extent + step - 1, step)
 
 
-@_rule("Slice")
+@rule("Slice")
 def _slice(call: Call) -> Shape:
     shape = list(call.shape())
     for axis, start, end, step in call.slices():
@@ -238,7 +245,7 @@ def _slice(call: Call) -> Shape:
     return tuple(shape)
 
 
-@_rule("Pad")
+@rule("Pad")
 def _pad(call: Call) -> Shape:
     shape, pads = list(call.shape()), call.dims(1, "pads") or []
     axes = call.ints(3) or range(len(shape))
@@ -247,7 +254,7 @@ def _pad(call: Call) -> Shape:
     return tuple(shape)
 
 
-@_rule("Resize", "Upsample")
+@rule("Resize", "Upsample")
 def _resize(call: Call) -> Shape:
     shape = list(call.shape())
     axes = call.attribute("axes", range(len(shape)))
@@ -264,47 +271,53 @@ def _resize(call: Call) -> Shape:
 
 
 def _scaled(size: Dim, scale: float | None) -> Dim:
-    if scale is None or not isinstance(size, int):
-        return size if scale == 1 else dims.unknown()
+    if scale is None:
+        return dims.unknown()
+    if not isinstance(size, int):
+        if math.frexp(scale)[0] != 0.5:
+            return dims.decided_by(size, ("resize", float(scale)))
+        # A power of two rounds nothing.
+        above, below = float(scale).as_integer_ratio()
+        return dims.maximum(dims.divide(size * above, below), 0)
     # ONNX multiplies in float64, and ONNX Runtime in float32.
     exact = int(size * float(scale))
     return exact if exact == int(np.float32(size) * np.float32(scale)) else dims.disputed()
 
 
-@_rule("Gather")
+@rule("Gather")
 def _gather(call: Call) -> Shape:
     shape = call.shape()
     axis = call.axis(0, len(shape))
     return (*shape[:axis], *call.shape(1), *shape[axis + 1 :])
 
 
-@_rule("GatherElements")
+@rule("GatherElements")
 def _gather_elements(call: Call) -> Shape:
     return call.shape(1)
 
 
-@_rule("NegativeLogLikelihoodLoss")
+@rule("NegativeLogLikelihoodLoss")
 def _likelihood(call: Call) -> Shape:
     # ONNX takes the scores' sizes, but ONNX Runtime accepts fewer labels than rows.
     return call.shape(1) if call.attribute("reduction") == "none" else ()
 
 
-@_rule("Range")
+@rule("Range")
 def _range(call: Call) -> Shape:
     [start], [end], [step] = call.dims(0) or [], call.dims(1) or [], call.ints(2) or []
     extent = dims.maximum(end - start if step > 0 else start - end, 0)
     return (dims.divide(extent + abs(step) - 1, abs(step)),)
 
 
-@_rule("NonZero")
+@rule("NonZero")
 def _non_zero(call: Call) -> Shape:
     if not call.shape():
         raise NotKnownError
     return len(call.shape()), dims.unknown()
 
 
-@_rule("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceProd", "ReduceLogSumExp", "ReduceL1")
-@_rule("ReduceL2", "ReduceLogSum", "ReduceSumSquare")
+@rule("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceProd", "ReduceLogSumExp", "ReduceL1")
+@rule("ReduceL2", "ReduceLogSum", "ReduceSumSquare")
 def _reduce(call: Call) -> Shape:
     axes, keep = call.reduced_axes(), call.attribute("keepdims", 1)
     return tuple(
@@ -312,7 +325,7 @@ def _reduce(call: Call) -> Shape:
     )
 
 
-@_rule("MatMul")
+@rule("MatMul")
 def _matmul(call: Call) -> Shape:
     left, right = call.shape(0), call.shape(1)
     return (*dims.broadcast(left[:-2], right[:-2]), *left[-2:-1], *(right[-1:] if len(right) > 1 else ()))

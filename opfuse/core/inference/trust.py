@@ -1,17 +1,12 @@
 """How far ONNX's own inference is believed: as far as tests/core/test_sound_shapes.py holds it against runs."""
 
 from opfuse.core.graph import dims
-from opfuse.core.graph.dims import Dim, Shape
+from opfuse.core.graph.dims import Shape
 from opfuse.core.graph.facts import Facts
 from opfuse.core.inference.call import GIVE_UP, Call
 
-_POOLS = {"MaxPool", "AveragePool", "LpPool"}
-_CONVOLUTIONS = {"Conv", "ConvInteger", "QLinearConv", "ConvTranspose"}
-
 # The operators whose sizes are believed.
 SIZES = {
-    *_POOLS,
-    *_CONVOLUTIONS,
     *("Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Cosh", "Sinh", "Tan", "Round", "Sign", "IsInf"),
     *(
         "IsNaN",
@@ -41,7 +36,7 @@ SIZES = {
     *("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear", "MatMulInteger", "QLinearMatMul"),
     *("Gemm", "Det", "RotaryEmbedding", "Attention", "RNN", "GRU", "LSTM", "ReverseSequence"),
     *("GlobalAveragePool", "GlobalMaxPool", "GlobalLpPool", "DepthToSpace", "SpaceToDepth", "GridSample"),
-    *("AffineGrid", "RoiAlign", "CenterCropPad", "Col2Im", "BlackmanWindow", "HammingWindow", "HannWindow"),
+    *("AffineGrid", "RoiAlign", "CenterCropPad", "Col2Im"),
     *("ArgMax", "ArgMin", "TopK", "OneHot", "GatherND", "Scatter", "ScatterElements", "TensorScatter"),
     *("Compress", "Unique", "NonMaxSuppression", "SoftmaxCrossEntropyLoss"),
     *(
@@ -58,46 +53,11 @@ SIZES = {
 # The operators whose rank alone is believed. Most have a rule of ours, which lacked a fact.
 RANKS = {
     *("Reshape", "Expand", "Tile", "ConstantOfShape", "Slice", "Split", "Pad", "Range", "Flatten", "Resize"),
-    *("NonZero", "ConcatFromSequence", "DFT", "STFT", "MaxUnpool", "DeformConv", "MelWeightMatrix"),
+    *("NonZero", "ConcatFromSequence", "MaxUnpool", "Multinomial", "MaxRoiPool", "TfIdfVectorizer"),
+    *("BitCast", "Expm1", "Log1p", "LogCumSumExp", "SwiGLU", "GeGLU", "GroupedMatMul", "Pack", "Unpack"),
+    *("CausalConvWithState", "LinearAttention", "DequantizePacked", "ImageDecoder"),
+    *("RegexFullMatch", "StringConcat", "StringNormalizer", "StringSplit"),
 }
-
-
-def _windows(call: Call, claim: Shape) -> Shape:
-    """A pooling's or convolution's result, without the axes on which ONNX Runtime may count other windows."""
-    x = call.shape()
-    agreed = len(claim) == len(x) and _pads_alike(call)
-    spatial = (
-        claim[axis] if agreed and not _window_overhangs(call, axis - 2) else dims.disputed()
-        for axis in range(2, len(x))
-    )
-    return (*claim[:2], *spatial)
-
-
-def _pads_alike(call: Call) -> bool:
-    padding = call.attribute("auto_pad", "NOTSET")
-    if padding != "NOTSET" and any(call.attribute("pads", ())):
-        return False
-    if call.op_type == "ConvTranspose":
-        has_extra = any(call.attribute("output_padding", ()))
-        return not call.attribute("output_shape") and not (padding.startswith("SAME") and has_extra)
-    is_dilated = any(step != 1 for step in call.attribute("dilations", ()))
-    return (
-        call.op_type not in _POOLS or padding == "NOTSET" or not (is_dilated or call.attribute("ceil_mode"))
-    )
-
-
-def _window_overhangs(call: Call, axis: int) -> bool:
-    """Whether the window is known to be longer than the padded input, where the two round differently."""
-    sizes = call.shape()[2:]
-    kernel = call.attribute("kernel_shape") or call.shape(3 if call.op_type == "QLinearConv" else 1)[2:]
-    span: Dim = (kernel[axis] - 1) * call.attribute("dilations", [1] * len(sizes))[axis] + 1
-    is_same = call.attribute("auto_pad", "NOTSET").startswith("SAME")
-    if call.op_type == "ConvTranspose":
-        # A window shorter than the stride would need negative padding.
-        return is_same and not dims.is_nonnegative(span - call.attribute("strides", [1] * len(sizes))[axis])
-    if is_same:
-        return sizes[axis] == 0
-    return dims.is_positive(span - sizes[axis] - sum(call.attribute("pads", ())[axis :: len(sizes)]))
 
 
 def _attended(call: Call, claim: Shape) -> Shape:
@@ -125,8 +85,6 @@ def believed(call: Call, domain: str, claim: Facts, output: int) -> Facts:
     if name in RANKS:
         return Facts(claim.dtype, tuple(dims.unknown() for _ in claim.shape))
     try:
-        if name in _POOLS | _CONVOLUTIONS:
-            return Facts(claim.dtype, _windows(call, claim.shape))
         if name == "Attention":
             shape = tuple(dims.disputed() for _ in claim.shape) if output else _attended(call, claim.shape)
             return Facts(claim.dtype, shape)
