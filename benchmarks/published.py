@@ -149,6 +149,16 @@ def piper(_: Path) -> Case:
     return Case(Path(path), inputs)
 
 
+def kokoro(_: Path) -> Case:
+    """The graph draws no random numbers. A seeded vector stands in for a voice."""
+    path = hf_hub_download("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx")
+    # The inputs decide the length of the audio, so they must not depend on the cases built before.
+    own = np.random.default_rng(0)
+    tokens = np.pad(own.integers(1, 178, (1, 38)), [(0, 0), (1, 1)])
+    style = 0.1 * own.standard_normal((1, 256), np.float32)
+    return Case(Path(path), {"input_ids": tokens, "style": style, "speed": np.ones(1, np.float32)})
+
+
 def densenet(_: Path) -> Case:
     """From ONNX's test data: the published graph, with constant weights."""
     path = Path(onnx.__file__).parent / "backend/test/data/light/light_densenet121.onnx"
@@ -184,6 +194,7 @@ CASES: dict[str, Callable[[Path], Case]] = {
     "dinov2-small, 16 patches": partial(dinov2, 56),
     "flan-t5-small's encoder, 16 tokens": partial(flan_t5, (1, 16)),
     "all-MiniLM-L6-v2, 16 tokens": partial(minilm, (1, 16)),
+    "Kokoro-82M, 40 tokens": kokoro,
     "piper ljspeech-medium, 100 phonemes": piper,
     "DenseNet-121, 224 x 224": densenet,
     "DETR-ResNet-50, 480 x 640": detr,
