@@ -130,6 +130,17 @@ def compare(
     return _compare_exactly(expected, actual, tolerance)
 
 
+def differing(expected: Array, actual: Array, tolerance: Tolerance) -> Array:
+    """Which elements of two tensors of one shape are not the same."""
+    dtype = Facts.of_array(expected).dtype
+    if dtype is None or dtype not in TOLERANCES:
+        return np.asarray(expected != actual)
+    want, got = expected.astype(np.float64), actual.astype(np.float64)
+    with np.errstate(all="ignore"):
+        is_close = np.isfinite(want) & (np.abs(got - want) <= tolerance.allowed(want, dtype))
+    return np.asarray(~(is_close | (want == got) | (np.isnan(want) & np.isnan(got))))
+
+
 def _compare_exactly(expected: Array, actual: Array, tolerance: Tolerance) -> Difference:
     differs = (expected != actual) & ((expected == expected) | (actual == actual))  # 8-bit floats have NaN
     if not differs.any():

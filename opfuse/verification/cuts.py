@@ -1,6 +1,6 @@
 """Cuts a rewritten site out of both models, as two small models with the same inputs."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 import onnx_ir as ir
 
@@ -33,15 +33,17 @@ def _operands(node: ir.Node) -> list[ir.Value]:
     return [value for value in graphs.values_read(node) if value.graph not in own]
 
 
-def _cone(result: ir.Value, is_cut: Callable[[ir.Value], bool]) -> tuple[list[ir.Node], list[ir.Value]]:
-    """The nodes that compute the result, and the values at which that stops."""
+def _cone(
+    results: Sequence[ir.Value], is_cut: Callable[[ir.Value], bool]
+) -> tuple[list[ir.Node], list[ir.Value]]:
+    """The nodes that compute the results, and the values at which that stops."""
     nodes: dict[ir.Node, None] = {}
-    leaves, pending = [], [result]
-    seen = {result}
+    leaves, pending = [], list(results)
+    seen = set(results)
     while pending:
         value = pending.pop()
         node = value.producer()
-        if node is None or (value is not result and is_cut(value)):
+        if node is None or (value not in results and is_cut(value)):
             leaves.append(value)
         else:
             nodes[node] = None
@@ -69,8 +71,13 @@ class Cut:
 
     def __init__(self, diff: Diff, site: ir.Value, shared: Collection[ir.Value]) -> None:
         self.site, self.twin = site, diff.twins[site]
+        # The other results of the site's node. The original must compute them too, or it would accept
+        # inputs that do not fit together.
+        node = site.producer()
+        others = node.outputs if node is not None and node.domain == DOMAIN else ()
+        self._siblings = [diff.twins[each] for each in others if each is not site and each in diff.twins]
         # The original's values that stay inside: one version may read what the other works out itself.
-        inside: set[ir.Value] = set()
+        inside = set(self._siblings)
 
         def is_cut(value: ir.Value) -> bool:
             dtype = dtype_of(value)
@@ -79,9 +86,10 @@ class Cut:
             return value in shared and (not _can_run(value) or (is_data and value not in inside))
 
         while True:
-            self.old = _cone(diff.twins[site], is_cut)
-            self.new = _cone(site, lambda value: value in diff.twins and is_cut(diff.twins[value]))
-            leaves = [*self.old[1], *(diff.twins.get(value, value) for value in self.new[1])]
+            self.old = _cone([self.twin], is_cut)
+            self.with_siblings = _cone([self.twin, *self._siblings], is_cut) if self._siblings else self.old
+            self.new = _cone([site], lambda value: value in diff.twins and is_cut(diff.twins[value]))
+            leaves = [*self.with_siblings[1], *(diff.twins.get(value, value) for value in self.new[1])]
             self.inputs = [value for value in dict.fromkeys(leaves) if not facts_of(value).constant]
             more = {each for value in self.inputs for each in _between(value, self.inputs)}
             if more <= inside:
@@ -89,14 +97,15 @@ class Cut:
             inside |= more
 
     def before(self, original: ir.Model) -> io.Serialized:
-        return _as_model(original, self.twin, *self.old)
+        """The site's result is the first output."""
+        return _as_model(original, [self.twin, *self._siblings], *self.with_siblings)
 
     def after(self, fused: ir.Model) -> io.Serialized:
-        return _as_model(fused, self.site, *self.new)
+        return _as_model(fused, [self.site], *self.new)
 
 
 def _as_model(
-    like: ir.Model, result: ir.Value, nodes: Iterable[ir.Node], leaves: Iterable[ir.Value]
+    like: ir.Model, results: Iterable[ir.Value], nodes: Iterable[ir.Node], leaves: Iterable[ir.Value]
 ) -> io.Serialized:
     copies: dict[ir.Value | None, ir.Value | None] = {None: None}
 
@@ -125,12 +134,11 @@ def _as_model(
         )
         for node, made in outputs.items()
     ]
-    last = copies[result]
-    assert last is not None
-    for value in [last, *(value for node in body if node.domain == DOMAIN for value in node.outputs)]:
+    last = [value for result in results if (value := copies[result]) is not None]
+    for value in [*last, *(value for node in body if node.domain == DOMAIN for value in node.outputs)]:
         declare(value)
     imports = {domain: version for domain, version in like.opset_imports.items() if domain in ("", DOMAIN)}
-    graph = ir.Graph(inputs, [last], nodes=body, initializers=stored, opset_imports=imports, name="site")
+    graph = ir.Graph(inputs, last, nodes=body, initializers=stored, opset_imports=imports, name="site")
     graphs.sort(graph)
     called = {node.op_identifier() for node in body}
     functions = [function for key, function in like.functions.items() if key in called]

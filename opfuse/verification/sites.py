@@ -14,7 +14,7 @@ from opfuse.core.graph.facts import Facts
 from opfuse.core.io import protos
 from opfuse.errors import CheckFailedError, OpfuseError
 from opfuse.runtime.runner import RunError, Runner
-from opfuse.verification import samples
+from opfuse.verification import expressions, samples
 from opfuse.verification.comparison import TOLERANCES, Tolerance, compare, narrowest, rounding_step
 from opfuse.verification.cuts import Cut
 from opfuse.verification.diff import site_name
@@ -33,15 +33,19 @@ class SiteResults:
     # The worst error of each site that agrees, and the part of it that rounding accounts for.
     errors: dict[ir.Value, float] = field(default_factory=dict)
     rounding: dict[ir.Value, float] = field(default_factory=dict)
+    # The original's values inside the sites that magnify a last bit, with the error that each may have.
+    steps: dict[ir.Value, float] = field(default_factory=dict)
     # The others, each with the reason why it could not be compared.
     unchecked: list[str] = field(default_factory=list)
 
 
 def _runner(model: io.Serialized, seconds: float | None, backend: str = "native") -> Run:
-    """It takes from a feed what this version of the site reads."""
-    names = [each.name for each in model.skeleton.graph.input]
+    """It takes from a feed what this version of the site reads, and gives the first output alone."""
+    names, first = [each.name for each in model.skeleton.graph.input], model.skeleton.graph.output[0].name
     runner = Runner.of(model, backend, threads=1)
-    return lambda feed: runner.run({name: feed[name] for name in names if name in feed}, seconds)
+    return lambda feed: {
+        first: runner.run({name: feed[name] for name in names if name in feed}, seconds)[first]
+    }
 
 
 def _yardstick(model: io.Serialized, seconds: float | None) -> Run:
@@ -55,7 +59,7 @@ def _yardstick(model: io.Serialized, seconds: float | None) -> Run:
     def by_reference(feed: Feed) -> dict[str, Any]:
         try:
             with np.errstate(all="ignore"):
-                [result] = ReferenceEvaluator(model.to_proto()).run(None, dict(feed))
+                result, *_ = ReferenceEvaluator(model.to_proto()).run(None, dict(feed))
         except Exception as error:  # the evaluator lets any kind through
             raise RunError(f"neither ONNX Runtime nor ONNX's evaluator runs it: {error}") from error
         return {model.skeleton.graph.output[0].name: np.asarray(result)}
@@ -98,8 +102,8 @@ def _largest(result: Any) -> float:
     return float(np.max(sizes, initial=0, where=np.isfinite(sizes)))
 
 
-def _check(pair: Pair, cut: Cut, real: Sequence[Feed]) -> tuple[float, float]:
-    """The worst error, and the part of it that is rounding.
+def _check(pair: Pair, cut: Cut, real: Sequence[Feed]) -> tuple[float, float, dict[ir.Value, float]]:
+    """The worst error, the part of it that is rounding, and the steps whose last bits the site magnifies.
 
     Raises CheckFailedError for a mismatch, and OpfuseError if nothing could be compared.
     """
@@ -110,7 +114,8 @@ def _check(pair: Pair, cut: Cut, real: Sequence[Feed]) -> tuple[float, float]:
     # The user's tolerance is meant for the outputs. Other sites may meet either that or the usual one.
     is_strict = pair.tolerance.is_given and cut.twin in pair.original.graph.outputs
     site = site_name(pair.diff, cut.site)
-    errors, rounding = [], 0.0
+    errors, rounding, steps = [], 0.0, {}
+    second_look = expressions.SecondLook(pair, cut, Tolerance(through=dtype))
     for backend in pair.backends:
         after = _runner(cut.after(pair.fused), pair.patience and 2 * pair.patience, backend)
         for case in cases:
@@ -123,9 +128,13 @@ def _check(pair: Pair, cut: Cut, real: Sequence[Feed]) -> tuple[float, float]:
                 ) from error
             difference = compare(expected, actual, pair.tolerance.passing_through(dtype))
             if difference.fault and dtype is not None and not is_strict:
-                difference = compare(
-                    expected, actual, Tolerance(through=dtype), slack_of(before, case, dtype)
-                )
+                slack = slack_of(before, case, dtype)
+                difference = compare(expected, actual, Tolerance(through=dtype), slack)
+                if expressions.is_expression(cut.site):
+                    steps = expressions.steps(cut)
+                    if difference.fault and backend != "portable":
+                        actual = second_look.result(case, actual)
+                        difference = compare(expected, actual, Tolerance(through=dtype), slack)
             if difference.fault:
                 raise CheckFailedError(
                     f"the result of the site {site} {difference.fault}{on_backend(backend)}"
@@ -135,7 +144,7 @@ def _check(pair: Pair, cut: Cut, real: Sequence[Feed]) -> tuple[float, float]:
                 rounding = max(rounding, min(difference.worst, _LAST_BITS * step * _largest(expected)))
     if not errors:
         raise OpfuseError("it gives no finite number on generated inputs")
-    return max(errors), rounding
+    return max(errors), rounding, steps
 
 
 def _agrees_with_neighbours(pair: Pair, cut: Cut, real: Sequence[Feed]) -> bool:
@@ -171,7 +180,8 @@ def check_sites(pair: Pair, sites: Sequence[ir.Value], feeds: Sequence[Feed] = (
     for number, cut in enumerate(cuts, 1):
         progress.step(f"Checking site {number} of {len(cuts)}")
         try:
-            results.errors[cut.site], results.rounding[cut.site] = _check(pair, cut, real)
+            results.errors[cut.site], results.rounding[cut.site], steps = _check(pair, cut, real)
+            results.steps |= steps
         except CheckFailedError:
             if not _agrees_with_neighbours(pair, cut, real):
                 raise

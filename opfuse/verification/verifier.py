@@ -84,15 +84,23 @@ def _by_outputs(pair: Pair, comparison: Comparison) -> Verdict:
     return Verdict("passed", detail, comparison.errors, "model")
 
 
-def unexplained(pair: Pair, comparison: Comparison, errors: Mapping[ir.Value, float]) -> Mismatch | None:
-    """The first mismatch that is more than the original makes of rounding at the sites, given their `errors`."""
+def unexplained(
+    pair: Pair,
+    comparison: Comparison,
+    errors: Mapping[ir.Value, float],
+    steps: Mapping[ir.Value, float] | None = None,
+) -> Mismatch | None:
+    """The first mismatch that is more than the original makes of rounding at the sites, given their `errors`.
+
+    `steps` has the original's values inside the sites that may be rounded differently too.
+    """
     first = comparison.mismatches[0]
     if pair.tolerance.is_given or not first.output:
         return first
     progress.step("Measuring how the original magnifies rounding")
     twins = {pair.diff.twins[site]: errors.get(site, 0.0) for site in pair.diff.sites}
     try:
-        nudged = NudgedOriginal(pair.original, twins, pair.path)
+        nudged = NudgedOriginal(pair.original, {**(steps or {}), **twins}, pair.path)
     except RunError:
         return first
     sample, results = None, []
@@ -116,7 +124,7 @@ def _after_mismatch(pair: Pair, comparison: Comparison) -> Verdict:
         )
     except CheckFailedError as error:
         raise CheckFailedError(f"{first.message}; {error}") from None
-    if mismatch := unexplained(pair, comparison, results.rounding):
+    if mismatch := unexplained(pair, comparison, results.rounding, results.steps):
         raise CheckFailedError(f"{mismatch.message}; {_advice(pair, results)}")
     return _verdict_on_sites(
         pair,
