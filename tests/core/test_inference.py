@@ -214,7 +214,8 @@ def test_a_formula_keeps_the_meaning_of_a_name_that_is_one():
         ),
         (
             "float[B, 8, N] x, float[4, 8, 3] w",
-            "f = Constant<value_floats = [1.0, 1.0, 2.0]>() u = Resize(x, , f) y = Conv<strides = [2], pads = [1, 1]>(u, w)",
+            "f = Constant<value_floats = [1.0, 1.0, 2.0]>() u = Resize(x, , f) "
+            "y = Conv<strides = [2], pads = [1, 1]>(u, w)",
             "[B, 4, N]",
         ),
         ("float[B, 8, N] x", "y = MaxPool<kernel_shape = [3], pads = [1, 1]>(x)", "[B, 8, N]"),

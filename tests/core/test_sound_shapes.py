@@ -159,7 +159,8 @@ MORE_CASES = [
     "t = Transpose(x) s = SequenceConstruct(x) e = SequenceInsert(s, t, zero) y = SequenceAt(e, zero)",
     "s = SequenceEmpty() e = SequenceInsert(s, x) y = ConcatFromSequence<axis = 0, new_axis = 1>(e)",
     "f = Flatten(x) y = Multinomial<sample_size = 3>(f)",
-    "u = Unsqueeze(x, v0) r = Constant<value = float[1, 5] {0, 0, 0, 1, 1}>() y = MaxRoiPool<pooled_shape = [2, 2]>(u, r)",
+    "u = Unsqueeze(x, v0) r = Constant<value = float[1, 5] {0, 0, 0, 1, 1}>() "
+    "y = MaxRoiPool<pooled_shape = [2, 2]>(u, r)",
     "o = Optional(x) y = OptionalGetElement(o)",
 ]
 
@@ -215,8 +216,9 @@ def test_node_tests(cases):
     assert trust.SIZES - checked == set()
 
 
-# Their outputs' ranks are not inferred: the first in opset 8 alone, the others with types that ONNX cannot check.
-WITHOUT_RANKS = {"Scan"}
+# GatherND's rank depends on a size of its indices, and a reduction's several axes may repeat one.
+# Scan lacks its rank only in opset 8.
+WITHOUT_RANKS = {"GatherND", "ReduceLogSum", "Scan"}
 
 
 @pytest.mark.shapes
@@ -233,7 +235,7 @@ def test_symbolic_sizes_cost_no_rank():
                 f"{value.name}_{axis}" if array.ndim > 1 else size for axis, size in enumerate(array.shape)
             ]
             for value, array in zip(case.model.graph.input, given, strict=True)
-            if isinstance(array, np.ndarray)
+            if isinstance(array, np.ndarray) and value.type.HasField("tensor_type")
         }
         claims = inferred(with_inputs(case.model, shapes))
         for value, array in zip(case.model.graph.output, results, strict=True):

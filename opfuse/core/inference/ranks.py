@@ -25,6 +25,8 @@ def of_first_output(call: Call) -> int:
         return rank
     if call.op_type == "Unsqueeze":
         return rank + _axis_count(call)
+    if is_reduction and _axis_count(call) == 0:
+        return rank if call.attribute("noop_with_empty_axes", 0) else 0
     # Of several axes, two may be the same one.
     if (is_reduction or call.op_type == "Squeeze") and _axis_count(call) == 1 and rank:
         return rank - 1

@@ -66,6 +66,7 @@ def result_dtype(call: Call, output: int = 0) -> ir.DataType | None:
 )
 @rule("Relu", "Sigmoid", "Tanh", "Erf", "Gelu", "Sin", "Cos", "Clip", "Softmax", "LogSoftmax", "Trilu")
 @rule("GroupNormalization", "InstanceNormalization", "MeanVarianceNormalization", "ScatterND")
+@rule("OptionalGetElement")  # of a plain tensor
 def _same_shape(call: Call) -> Shape:
     return call.shape()
 
@@ -289,6 +290,11 @@ def _gather(call: Call) -> Shape:
     shape = call.shape()
     axis = call.axis(0, len(shape))
     return (*shape[:axis], *call.shape(1), *shape[axis + 1 :])
+
+
+@rule("StringNormalizer")
+def _normalized_strings(call: Call) -> Shape:
+    return *call.shape()[:-1], dims.unknown()
 
 
 @rule("GatherElements")

@@ -12,7 +12,7 @@ _AXIS_IS_INPUT = 20
 def _length(call: Call, index: int) -> Dim:
     """A scalar operand that is a size."""
     try:
-        [length] = call.dims(index) or ()
+        [length] = call.dims(index) or []
     except NotKnownError:
         return dims.unknown()
     return length if dims.is_nonnegative(length) else dims.unknown()

@@ -56,7 +56,7 @@ RANKS = {
     *("NonZero", "ConcatFromSequence", "MaxUnpool", "Multinomial", "MaxRoiPool", "TfIdfVectorizer"),
     *("BitCast", "Expm1", "Log1p", "LogCumSumExp", "SwiGLU", "GeGLU", "GroupedMatMul", "Pack", "Unpack"),
     *("CausalConvWithState", "LinearAttention", "DequantizePacked", "ImageDecoder"),
-    *("RegexFullMatch", "StringConcat", "StringNormalizer", "StringSplit"),
+    *("RegexFullMatch", "StringConcat", "StringSplit"),
 }
 
 
@@ -80,14 +80,15 @@ def believed(call: Call, domain: str, claim: Facts, output: int) -> Facts:
     if name == "SplitToSequence" and claim.container and call.has(1) and not call.attribute("keepdims", 1):
         # ONNX ignores keepdims beside a split, and ONNX Runtime may drop the axis all the same.
         claim.container.sequence_type.elem_type.tensor_type.ClearField("shape")
+    if name == "Attention" and output:
+        return Facts(claim.dtype, tuple(dims.disputed() for _ in range(4)))
     if claim.shape is None:
         return claim if name in SIZES else Facts(claim.dtype)
     if name in RANKS:
         return Facts(claim.dtype, tuple(dims.unknown() for _ in claim.shape))
     try:
         if name == "Attention":
-            shape = tuple(dims.disputed() for _ in claim.shape) if output else _attended(call, claim.shape)
-            return Facts(claim.dtype, shape)
+            return Facts(claim.dtype, _attended(call, claim.shape))
     except GIVE_UP:
         return Facts(claim.dtype)
     return claim if name in SIZES else Facts(claim.dtype)
