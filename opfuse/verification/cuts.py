@@ -74,6 +74,7 @@ class Cut:
         # The other results of the site's node. The original must compute them too, or it would accept
         # inputs that do not fit together.
         node = site.producer()
+        self.is_expression = node is not None and (node.domain, node.op_type) == (DOMAIN, "Elementwise")
         others = node.outputs if node is not None and node.domain == DOMAIN else ()
         self._siblings = [diff.twins[each] for each in others if each is not site and each in diff.twins]
         # The original's values that stay inside: one version may read what the other works out itself.
@@ -89,9 +90,12 @@ class Cut:
             self.old = _cone([self.twin], is_cut)
             self.with_siblings = _cone([self.twin, *self._siblings], is_cut) if self._siblings else self.old
             self.new = _cone([site], lambda value: value in diff.twins and is_cut(diff.twins[value]))
-            leaves = [*self.with_siblings[1], *(diff.twins.get(value, value) for value in self.new[1])]
+            new_leaves = [diff.twins.get(value, value) for value in self.new[1]]
+            leaves = [*self.with_siblings[1], *new_leaves]
             self.inputs = [value for value in dict.fromkeys(leaves) if not facts_of(value).constant]
-            more = {each for value in self.inputs for each in _between(value, self.inputs)}
+            # An expression holds for any inputs. Following each back to a shared mask would take in the whole model.
+            free = set(new_leaves).intersection(self.with_siblings[1]) if self.is_expression else set()
+            more = {each for value in set(self.inputs) - free for each in _between(value, self.inputs)}
             if more <= inside:
                 break
             inside |= more

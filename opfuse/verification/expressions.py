@@ -14,7 +14,6 @@ from opfuse.core import io
 from opfuse.core.graph import graphs
 from opfuse.core.graph.facts import FLOAT32, Array, dtype_of, facts_of
 from opfuse.core.inference import infer
-from opfuse.core.operators.operator import DOMAIN
 from opfuse.core.rules import bodies
 from opfuse.runtime.runner import Runner
 from opfuse.verification.comparison import TOLERANCES, Tolerance, differing, rounding_step
@@ -25,11 +24,6 @@ from opfuse.verification.sensitivity import NudgedOriginal
 
 # ONNX Runtime's error in these is a last bit of 1, however small the result.
 _COARSE = "Sigmoid", "Tanh", "Erf", "Gelu", "Softplus", "Mish", "Elu", "Selu"
-
-
-def is_expression(site: ir.Value) -> bool:
-    node = site.producer()
-    return node is not None and (node.domain, node.op_type) == (DOMAIN, "Elementwise")
 
 
 def steps(cut: Cut) -> dict[ir.Value, float]:

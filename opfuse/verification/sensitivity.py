@@ -1,6 +1,7 @@
 """How far rounding alone moves the original's results."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -102,14 +103,8 @@ class NudgedOriginal:
         nodes[-1].output[0] = site.name or ""
         return nodes
 
-    def results(self, feed: Feed, seconds: float | None) -> list[dict[str, Any]]:
+    def results(self, feed: Feed, seconds: float | None) -> Iterator[dict[str, Any]]:
         """Each element is moved both ways, so that it crosses any threshold that it lies beside."""
-        found = []
         for strength in 1, -1, 4, -4:
-            try:
-                found.append(
-                    self._runner.run({**feed, self._strength: np.array(strength, np.float32)}, seconds)
-                )
-            except RunError:
-                continue
-        return found
+            with contextlib.suppress(RunError):
+                yield self._runner.run({**feed, self._strength: np.array(strength, np.float32)}, seconds)

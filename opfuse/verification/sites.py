@@ -26,6 +26,8 @@ from opfuse.verification.sensitivity import slack_of
 
 # A site's error counts as rounding up to so many last bits of its largest element.
 _LAST_BITS = 4
+# The sites' inputs from one run are held at once. Beyond this, no further run is added.
+_MOST_REAL_BYTES = 1 << 28
 
 
 @dataclass
@@ -76,9 +78,13 @@ def _real_values(pair: Pair, cuts: Iterable[Cut], feeds: Sequence[Feed]) -> list
         outputs.add(name=name)
     try:
         runner = Runner.of(model)
-        return [runner.run(feed) for feed in feeds]
+        found: list[Sample] = []
+        for feed in feeds:
+            if sum(each.nbytes for each in found) < _MOST_REAL_BYTES:
+                found.append(Sample(feed, runner.run(feed)))
     except RunError:
         return []
+    return [each.expected for each in found]
 
 
 def _cases(before: Run, cut: Cut, real: Sequence[Feed]) -> list[Sample]:
@@ -130,7 +136,7 @@ def _check(pair: Pair, cut: Cut, real: Sequence[Feed]) -> tuple[float, float, di
             if difference.fault and dtype is not None and not is_strict:
                 slack = slack_of(before, case, dtype)
                 difference = compare(expected, actual, Tolerance(through=dtype), slack)
-                if expressions.is_expression(cut.site):
+                if cut.is_expression:
                     steps = expressions.steps(cut)
                     if difference.fault and backend != "portable":
                         actual = second_look.result(case, actual)

@@ -1,6 +1,7 @@
 """Compares the whole models if that proves something, and the rewritten sites alone where it does not."""
 
 import dataclasses
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,7 +19,7 @@ from opfuse.report.report import Verdict
 from opfuse.runtime import library
 from opfuse.runtime.memory import available_bytes
 from opfuse.runtime.runner import RunError
-from opfuse.verification.comparison import Tolerance, compare
+from opfuse.verification.comparison import Difference, Tolerance, compare
 from opfuse.verification.inputs import Feed
 from opfuse.verification.pair import Pair
 from opfuse.verification.sensitivity import NudgedOriginal
@@ -103,14 +104,17 @@ def unexplained(
         nudged = NudgedOriginal(pair.original, {**(steps or {}), **twins}, pair.path)
     except RunError:
         return first
-    sample, results = None, []
-    for mismatch in comparison.mismatches:
-        if mismatch.sample is not sample:
-            sample, results = mismatch.sample, nudged.results(mismatch.sample.feed, comparison.patience)
-        expected = mismatch.sample.expected[mismatch.output]
-        moved = [compare(expected, each[mismatch.output]) for each in results]
-        if not mismatch.difference.is_within(moved, factor=2):
-            return mismatch
+    for sample, group in itertools.groupby(comparison.mismatches, lambda mismatch: mismatch.sample):
+        moves: list[tuple[Mismatch, list[Difference]]] = [(mismatch, []) for mismatch in group]
+        # A run can be slow, and the first often explains everything.
+        for results in nudged.results(sample.feed, comparison.patience):
+            for mismatch, moved in moves:
+                moved.append(compare(sample.expected[mismatch.output], results[mismatch.output]))
+            moves = [each for each in moves if not each[0].difference.is_within(each[1], factor=2)]
+            if not moves:
+                break
+        if moves:
+            return moves[0][0]
     return None
 
 
