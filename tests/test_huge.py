@@ -77,3 +77,13 @@ def test_gates(width, inputs):
     [y] = run_node("native", "SwiGlu", parts, [np.float16])
     gate, linear = np.split(np.concatenate([each[-3:] for each in parts], 1).astype(float), 2, 1)
     np.testing.assert_allclose(y[-3:], gate / (1 + np.exp(-gate)) * linear, rtol=1e-3, atol=1e-6)
+
+
+@pytest.mark.parametrize("other", ["rows", "columns", "whole"])
+def test_an_expression(other):
+    x = tall(512)
+    g = {"rows": x[:, :1].copy(), "columns": normal(512, dtype=np.float16), "whole": x}[other]
+    text = "input x float16; input g float16; t = Mul x g; output t float16"
+    [y] = run_node("native", "Elementwise", [x, g], [np.float16], expression=text)
+    product = x[-3:].astype(float) * np.broadcast_to(g, x.shape)[-3:]
+    np.testing.assert_array_equal(y[-3:], product.astype(np.float16))

@@ -6,21 +6,28 @@
 namespace opfuse::simd {
 namespace {
 
-// These two write whole vectors, and at least one, so they may run over the end.
+// These two write whole vectors, so they may run over the end.
 OPFUSE_INLINE void fill(float* target, float value, int64_t count) {
-  int64_t i = 0;
-  do store(target + i, splat(value)); while ((i += kLanes) < count);
+  for (int64_t i = 0; i < count; i += kLanes) store(target + i, splat(value));
 }
 
-OPFUSE_INLINE void copy(float* target, const float* source, int64_t count) {
-  int64_t i = 0;
-  do store(target + i, load(source + i)); while ((i += kLanes) < count);
+template <class Lanes>
+OPFUSE_INLINE void write_rows(float* target, int64_t rows, int64_t width, Lanes lanes) {
+  if (width <= kLanes) {
+#pragma GCC unroll 4
+    for (int64_t row = 0; row < rows; ++row) store(target + row * width, lanes(row, 0));
+    return;
+  }
+  for (int64_t row = 0; row < rows; ++row) {
+    for (int64_t column = 0; column < width; column += kLanes) store(target + row * width + column, lanes(row, column));
+  }
 }
 
 template <class T>
 OPFUSE_INLINE void widen_floats(const void* data, int64_t offset, float* target, int64_t count) {
   const T* source = static_cast<const T*>(data) + offset;
   int64_t i = 0;
+#pragma GCC unroll 4
   for (; i + kLanes <= count; i += kLanes) store(target + i, load(source + i));
   if (i < count) store(target + i, count == 1 ? splat(load_one(source)) : load_first(source + i, count - i));
 }
@@ -79,12 +86,12 @@ void gather(const Source& source, int64_t begin, int64_t count, float* target, f
     float* row = target + done;
     if (source.repeats_first) {
       widen(source, place.offset, spare, rows);
-      for (int64_t i = 0; i < rows; ++i, row += length) fill(row, spare[i], length);
+      write_rows(row, rows, length, [spare](int64_t i, int64_t) { return splat(spare[i]); });
     } else if (rows == 1) {
       widen(source, place.offset, row, length);
     } else {
       widen(source, place.offset, spare, length);
-      for (int64_t i = 0; i < rows; ++i, row += length) copy(row, spare, length);
+      write_rows(row, rows, length, [spare](int64_t, int64_t column) { return load(spare + column); });
     }
     done += rows * length;
   }
@@ -109,7 +116,7 @@ OPFUSE_INLINE Span fetch(const Source& source, int64_t begin, int64_t count, flo
   }
   const int64_t phase = begin < source.period ? begin : begin % source.period;
   if (held != phase) {
-    gather(source, begin, count, buffer, spare);
+    is_one_run ? widen(source, place.offset, buffer, count) : gather(source, begin, count, buffer, spare);
     // Whatever else lay in the last strip might be subnormal, or a huge angle, and slow to work on.
     if (count % kStrip) fill(buffer + count, buffer[0], kStrip);
     held = phase;

@@ -39,7 +39,7 @@ class Parser {
       try {
         parser.read(statement);
       } catch (const std::invalid_argument& error) {
-        require(false, "the expression is damaged at '", shown(statement), "': ", error.what());
+        fail("the expression is damaged at '", shown(statement), "': ", error.what());
       }
     }
     require(!parser.program_.outputs.empty(), "the expression is damaged: it has no output");

@@ -15,11 +15,11 @@ struct Schedule {
     Set sources;
   };
 
-  std::vector<DType> inputs;
   std::vector<Strip> literals;
   std::vector<Instruction> instructions;
-  std::vector<Output> outputs;
-  int buffer_count = 0;
+  size_t input_count = 0, output_count = 0, buffer_count = 0;
+  DType inputs[kMaxInputs] = {};
+  Output outputs[kMaxOutputs] = {};
 
   explicit Schedule(const Program& program) {
     const std::vector<Value>& values = program.values;
@@ -42,7 +42,7 @@ struct Schedule {
     }
 
     int next = 0;
-    for (const Port& port : program.inputs) inputs.push_back(port.dtype), numbers[port.value] = next++;
+    for (const Port& port : program.inputs) inputs[input_count++] = port.dtype, numbers[port.value] = next++;
     for (int i = 0; i < count; ++i) {
       if (values[i].role != Value::kLiteral) continue;
       std::fill_n(literals.emplace_back().values, kStrip, values[i].literal);
@@ -55,14 +55,18 @@ struct Schedule {
       free_buffers.pop_back();
       const std::vector<int>& operands = values[i].operands;
       const auto operand = [&](size_t k) { return numbers[operands[k < operands.size() ? k : 0]]; };
-      instructions.push_back(
-          {values[i].function, numbers[i], {operand(0), operand(1), operand(2)}, buffers[i], output_of[i], needed_by[i]});
+      Instruction& step = instructions.emplace_back(Instruction{
+          values[i].function, numbers[i], {operand(0), operand(1), operand(2)}, buffers[i], output_of[i], needed_by[i]});
+      // The loop of Pow would give the same bits, but its cost would mislead the pacing.
+      if (step.function == Function::kPow && values[operands[1]].literal == 2) {
+        step.function = Function::kMul, step.operands[1] = step.operands[0];
+      }
       // Not before now: a result would overwrite the one strip of an operand that is the same throughout the block.
       for (int each : operands) {
         if (last_use[each] == i && buffers[each] >= 0) free_buffers.push_back(std::exchange(buffers[each], -1));
       }
     }
-    for (const auto [value, dtype] : program.outputs) outputs.push_back({numbers[value], dtype, values[value].sources});
+    for (const auto [value, dtype] : program.outputs) outputs[output_count++] = {numbers[value], dtype, values[value].sources};
   }
 };
 

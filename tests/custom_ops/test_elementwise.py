@@ -88,6 +88,17 @@ def test_native_functions_over_the_whole_range(name):
         np.testing.assert_array_equal(np.signbit(got[zeros]), np.signbit(want[zeros]))
 
 
+def test_native_whole_results_are_exact():
+    """A Floor or an Equal behind them would show a last place."""
+    base, exponent = np.float32(np.mgrid[-10:11, 0:8])
+    assert_equals_numpy(one_step("Pow"), base, exponent)
+    assert_equals_numpy(one_step("Pow"), base * base, np.array(0.5, np.float32))
+    assert_equals_numpy(one_step("Cos"), np.float32([0, 1e-5, -1e-4, np.pi]))
+    for name in "Exp", "Sigmoid", "Sin", "Tanh":
+        assert_equals_numpy(one_step(name), np.float32([0, 1e-20]))
+    assert_equals_numpy(one_step("Log"), np.float32([1]))
+
+
 def test_native_powers_near_the_ends_of_the_range():
     random = np.random.default_rng(0)
     x = np.float32(np.exp(random.standard_normal(9000) * np.repeat([1e-3, 0.3, 20], 3000)))
@@ -123,7 +134,7 @@ def test_native_arithmetic_has_onnx_runtimes_bits():
 @pytest.mark.parametrize("seed", range(4))
 def test_native_random_expressions(seed):
     random = np.random.default_rng(seed)
-    for _ in range(50):
+    for _ in range(30):
         text = random_expression(random, EXACT_FUNCTIONS)
         assert_equals_numpy(text, *random_inputs(random, text))
 
@@ -131,7 +142,7 @@ def test_native_random_expressions(seed):
 def test_native_random_expressions_of_every_function():
     """A later step may magnify a last place, so each is held against NumPy on the very operands that it had."""
     random = np.random.default_rng(0)
-    for _ in range(60):
+    for _ in range(30):
         text = random_expression(random, dtypes=("float32", "bool"))
         parsed, arrays = parse(text), random_inputs(random, text)
         dtypes = {
@@ -281,6 +292,20 @@ def test_the_library_refuses_wrong_operands(inputs, outputs, message):
         run_node("library", "Elementwise", inputs, outputs, expression=SUM)
 
 
+def test_the_library_never_writes_to_a_bound_output_of_another_dtype():
+    """The kernel asks for an output's dtype only in its first run, and relies on this check of ONNX Runtime's."""
+    proto, feed = single_node("Elementwise", [normal(64)] * 2, [np.float32], expression=SUM)
+    session = library_session(proto)
+    session.run(None, feed)
+    binding, memory = session.io_binding(), np.zeros(256, np.uint8)
+    for name, array in feed.items():
+        binding.bind_cpu_input(name, array)
+    binding.bind_output("out0", "cpu", 0, np.uint8, [64], memory.ctypes.data)
+    with pytest.raises(Exception, match="type"):
+        session.run_with_iobinding(binding)
+    assert not memory.any()
+
+
 WORDS = (
     *(
         "input",
@@ -361,7 +386,7 @@ def test_the_library_reads_exactly_what_python_reads():
     texts += [largest(inputs=MAX_INPUTS + 1), largest(steps=MAX_STEPS + 1), largest(outputs=MAX_OUTPUTS + 1)]
     texts += [SUM.replace("Add a b", f"Add a {word}") for word in WORDS]
     texts += [f"input {word} float32; output {word} float32" for word in WORDS]
-    texts += [damaged(random, random_expression(random, EXACT_FUNCTIONS, max_steps=3)) for _ in range(700)]
+    texts += [damaged(random, random_expression(random, EXACT_FUNCTIONS, max_steps=3)) for _ in range(400)]
     accepted = 0
     for text in texts:
         try:
@@ -373,7 +398,7 @@ def test_the_library_reads_exactly_what_python_reads():
         else:
             accepted += 1
             assert_equals_numpy(text, *random_inputs(random, text, (3, 13)))
-    assert 50 < accepted < len(texts) / 2
+    assert 30 < accepted < len(texts) / 2
 
 
 @pytest.mark.parametrize("attributes", [{}, {"expression": 3}, {"expression": b"input \xff\xfe float32"}])

@@ -11,11 +11,14 @@ namespace {
 
 ort::Api api{};
 
-void check(ort::Status* status) {
-  if (!status) return;
+[[noreturn]] void throw_status(ort::Status* status) {
   const std::string message = api(ort::GetErrorMessage, status);
   api(ort::ReleaseStatus, status);
   throw std::runtime_error(message);
+}
+
+void check(ort::Status* status) {
+  if (status) throw_status(status);
 }
 
 bool succeeded(ort::Status* status) {
@@ -35,9 +38,9 @@ ort::Status* as_status(const Action& action) noexcept {
   }
 }
 
-Tensor describe(const ort::Value* value) {
-  Tensor tensor;
-  if (!value) return tensor;
+void describe(const ort::Value* value, Tensor& tensor) {
+  tensor.present = value != nullptr;
+  if (!value) return;
   ort::TypeAndShape* info = nullptr;
   check(api(ort::GetTensorTypeAndShape, value, &info));
   const std::unique_ptr<ort::TypeAndShape, void (*)(ort::TypeAndShape*)> owner(
@@ -50,8 +53,6 @@ Tensor describe(const ort::Value* value) {
   check(api(ort::GetDimensions, info, tensor.shape.data(), rank));
   check(api(ort::GetTensorMutableData, value, &tensor.data));
   tensor.dtype = static_cast<DType>(dtype);
-  tensor.present = true;
-  return tensor;
 }
 
 struct DefinedOp : ort::CustomOp {
@@ -161,17 +162,29 @@ size_t Context::output_count() const {
 }
 
 Tensor Context::input(size_t index) const {
-  const ort::Value* value = nullptr;
-  if (index < input_count()) check(api(ort::KernelContext_GetInput, context_, index, &value));
-  return describe(value);
+  Tensor tensor;
+  if (index < input_count()) read_input(index, tensor);
+  return tensor;
 }
 
 Tensor Context::output(size_t index, const Shape& shape) const {
+  Tensor tensor{false, DType{}, shape};
+  if (index < output_count()) make_output(index, tensor);
+  return tensor.present ? std::move(tensor) : Tensor{};
+}
+
+void Context::read_input(size_t index, Tensor& tensor) const {
+  const ort::Value* value = nullptr;
+  check(api(ort::KernelContext_GetInput, context_, index, &value));
+  describe(value, tensor);
+}
+
+void Context::make_output(size_t index, Tensor& tensor) const {
   ort::Value* value = nullptr;
-  if (index < output_count()) {
-    check(api(ort::KernelContext_GetOutput, context_, index, shape.data(), shape.size(), &value));
-  }
-  return describe(value);
+  check(api(ort::KernelContext_GetOutput, context_, index, tensor.shape.data(), tensor.shape.size(), &value));
+  if (!value || tensor.dtype == DType{}) return describe(value, tensor);
+  check(api(ort::GetTensorMutableData, value, &tensor.data));
+  tensor.present = true;
 }
 
 void Context::parallel_for(int64_t count, int64_t grain,

@@ -21,11 +21,15 @@ using Shape = std::vector<int64_t>;
 std::ostream& operator<<(std::ostream& out, const Shape& shape);
 
 template <class... Parts>
-void require(bool condition, const Parts&... parts) {
-  if (condition) return;
+[[noreturn]] __attribute__((noinline, cold)) void fail(const Parts&... parts) {
   std::ostringstream message;
   (message << ... << parts);
   throw std::invalid_argument(message.str());
+}
+
+template <class... Parts>
+void require(bool condition, const Parts&... parts) {
+  if (!condition) fail(parts...);
 }
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
@@ -63,6 +67,11 @@ class Context {
   // Neither is `present` where the node leaves an optional operand out.
   Tensor input(size_t index) const;
   Tensor output(size_t index, const Shape& shape) const;
+
+  // The same for kernels that count nanoseconds. `index` must be below the count, and `tensor` keeps its shape's memory.
+  void read_input(size_t index, Tensor& tensor) const;
+  // Takes the tensor's shape. It asks for the dtype only if that is DType{}; an output has the same one in every run.
+  void make_output(size_t index, Tensor& tensor) const;
 
   // Calls body(begin, end) for pieces of [0, count), `grain` long, on ONNX Runtime's pool.
   // The pieces do not depend on the thread count, so neither do results.

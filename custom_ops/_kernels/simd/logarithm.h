@@ -38,7 +38,7 @@ OPFUSE_INLINE Vec log(Vec x) {
   return fma(exponent, splat(0.693147182f), fma(p, r * r, r));
 }
 
-// 2^(y log2(a)), for an `a` that is not negative. The product needs more digits than a float has.
+// 2^(y log2(a)), for an `a` that is not negative. It works in doubles, so that 3^4 is exactly 81.
 OPFUSE_INLINE Vec pow_of_magnitude(Vec a, Vec y) {
   const auto [mantissa, exponent] = split(a);
   // log(m) = 2 atanh(s), whose series follows.
@@ -48,8 +48,11 @@ OPFUSE_INLINE Vec pow_of_magnitude(Vec a, Vec y) {
   const Doubles product = __builtin_convertvector(y, Doubles) * log2;
   const Vec bounded = min(splat(160.0f), max(splat(-160.0f), __builtin_convertvector(product, Vec)));
   const Vec n = (bounded + kRounder) - kRounder;
-  const Vec f = __builtin_convertvector(product - __builtin_convertvector(n, Doubles), Vec);
-  return times_power_of_two(exp2_fraction(min(splat(1.0f), max(splat(-1.0f), f))), n);
+  const Doubles r = (product - __builtin_convertvector(n, Doubles)) * 0.69314718055994531, r2 = r * r, r4 = r2 * r2;
+  const Doubles low = (1 + r) + r2 * (1.0 / 2 + r * (1.0 / 6));
+  const Doubles high = (1.0 / 24 + r * (1.0 / 120)) + r2 * (1.0 / 720 + r * (1.0 / 5040)) + r4 * (1.0 / 40320);
+  const Vec exp_of_r = __builtin_convertvector(low + r4 * high, Vec);
+  return times_power_of_two(magnitude(n) == 160 ? splat(1.0f) : exp_of_r, n);
 }
 
 OPFUSE_INLINE Vec pow(Vec x, Vec y) {

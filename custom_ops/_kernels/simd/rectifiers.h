@@ -8,12 +8,13 @@ namespace {
 
 constexpr float kRaise = 0x1p48f, kLower = 0x1p-48f;
 
-// kRaise * exp(x + small), which is a normal number for x from -120 to 50.
+// kRaise * exp(x), which is a normal number for x from -120 to 50.
 OPFUSE_INLINE Vec raised_exp(Vec x) {
   const auto [power, rest] = exp_parts<48>(x);
   return fma(power, rest, power);
 }
 
+// The same of x + small, without rounding that sum.
 OPFUSE_INLINE Vec raised_exp(Vec x, Vec small) {
   const Vec rounded = fma(x + small, splat(kLog2e), splat(kRounder + 48));
   const Vec n = rounded - (kRounder + 48), power = power_of_two(rounded);

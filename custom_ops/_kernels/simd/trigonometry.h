@@ -18,9 +18,10 @@ OPFUSE_INLINE Vec sin_after_half_turns(Vec a, Vec n) {
   const Doubles turns = __builtin_convertvector(n, Doubles), angle = __builtin_convertvector(a, Doubles);
   const Vec r = __builtin_convertvector(angle - turns * 0x1.921fb548p1 + turns * 0x1.de973dcb3b39ap-30, Vec);
 #endif
-  // A minimax fit of (sin(r) - r) / r^3.
+  // A minimax fit of (sin(r) - r) / r^3. It errs upwards at the peak, so that the cosine of a tiny angle is exactly 1.
   const Vec square = r * r;
-  return fma(polynomial(square, 2.5962695e-6f, -0.00019805404f, 0.0083330106f, -0.166666582f), square * r, r);
+  const Vec p = polynomial(square, 2.5962695e-6f, -0.00019805404f, 0.00833301339f, -0.166666567f);
+  return min(splat(1.0f), max(splat(-1.0f), fma(p, square * r, r)));
 }
 
 __attribute__((noinline, cold)) inline Vec with_large_angles(Vec x, Vec results, float (*function)(float)) {
