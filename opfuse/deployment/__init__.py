@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import re
 import shutil
 import subprocess
 from collections.abc import Hashable, Mapping
@@ -141,12 +142,16 @@ def _to_float16(model: ir.Model, yardstick: Yardstick) -> list[dict[str, Any]]:
 
 def _group(model: ir.Model, chip: Chip, earlier: Report) -> Report:
     later = optimizer.rewrite(model, chip.name, [_GROUPING])
+    # Both rewrites name a node that lost a fact, each with its own count of sites. Once is enough.
+    notes: dict[str, str] = {}
+    for note in *earlier.notes, *later.notes:
+        notes.setdefault(re.sub(r"\d+ sites?", "", note), note)
     return dataclasses.replace(
         earlier,
         fused=[*earlier.fused, *later.fused],
         declined=[*earlier.declined, *later.declined],
         after=later.after,
-        notes=list(dict.fromkeys([*earlier.notes, *later.notes])),
+        notes=list(notes.values()),
     )
 
 

@@ -109,6 +109,15 @@ def test_what_a_chip_lacks_stays_standard_nodes(tmp_path, soc, original, reason)
     assert (result.entries, (tmp_path / "kernels").exists()) == ([], False)
 
 
+def test_a_lost_rank_is_named_once(tmp_path):
+    nodes = (
+        "u = Reshape(x, s) p = Mul(u, g) q = Add(p, g) r = Sin(q) v = Exp(r) y = ReduceSum<keepdims = 0>(v)"
+    )
+    original = model(f"(float[N] x, int64[R] s) => (float y) {{ {nodes} }}", g=normal(64))
+    notes = export(original, tmp_path, whole_model=False).notes
+    assert sum("loses the rank" in note for note in notes) == 1
+
+
 def test_no_name_of_the_model_reaches_the_kernels(tmp_path):
     original = chain()
     original.graph.input[0].name = original.graph.node[0].input[0] = original.graph.node[4].input[0] = (
