@@ -74,7 +74,7 @@ def test_a_wrong_value_names_its_element(folder, twin):
         (KERNEL, "Sub(y, y, wide", "Subs(y, y, wide", "compile", 41, "Subs"),
         (KERNEL, "Sub(y, y, wide", "Sub(y, x, wide", "compile", 41, "Sub"),
         (KERNEL, 'extern "C" ', "", "compile", ANY, "linkage"),
-        (KERNEL, "done += tile", "done += tile / t0", "compile", 22, "t0"),
+        (KERNEL, "GM_ADDR workspace, ", "", "definition", 0, "the entry takes 4 arguments"),
         (HOST, "(bytes - 256)", "(bytes + 4096)", "capacity", 16, "InitBuffer"),
     ],
 )

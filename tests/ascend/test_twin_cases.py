@@ -111,7 +111,7 @@ def test_most_results_are_finite_and_some_are_not():
 
 
 def test_sizes_keep_the_pattern_of_broadcasting():
-    cases = sizes.cases([(("batch", 128, "n"), (128, 1)), ((2, 64, 10), (64, 1))], cores=40)
+    cases = sizes.cases([(("batch", 128, "n"), (128, 1)), ((2, 64, 10), (64, 1))], [[0, 1]], cores=40)
     shapes = [each.shapes for each in cases]
     assert all(gain == (x[1], 1) for x, gain in shapes)
     assert {((3, 128, 3), (128, 1)), ((2, 64, 10), (64, 1))} <= set(shapes)
@@ -119,11 +119,16 @@ def test_sizes_keep_the_pattern_of_broadcasting():
     assert max(math.prod(each.shapes[0]) / each.cores for each in cases) > 70_000
 
 
+def test_an_output_of_a_broadcast_input_gets_long_too():
+    cases = sizes.cases([(("rows", 8), ("rows", 1))], [[0, 1], [1]], cores=40)
+    assert max(each.shapes[1][0] for each in cases) > 70_000
+
+
 def test_two_dynamic_sizes_on_an_axis_may_broadcast():
-    shapes = {each.shapes for each in sizes.cases([(("a",), ("b",))], cores=8)}
+    shapes = {each.shapes for each in sizes.cases([(("a",), ("b",))], [[0, 1]], cores=8)}
     assert {((1,), (67,)), ((67,), (1,)), ((33,), (33,))} <= shapes
 
 
 @pytest.mark.parametrize("call", [((),), ((1, 1),), ((2,) * 20, (2, 1) * 10), ((2**20, 2**20), (2**20,))])
 def test_sizes_stay_small(call):
-    assert 0 < max(math.prod(each.shapes[0]) for each in sizes.cases([call], cores=48)) <= 2**20
+    assert 0 < max(math.prod(each.shapes[0]) for each in sizes.cases([call], [[0]], cores=48)) <= 2**20

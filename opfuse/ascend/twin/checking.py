@@ -80,7 +80,7 @@ def _run_cases(program: Program) -> Checked:
     kernel = program.kernel
     values = Values(kernel.expression)
     passed = elements = 0
-    for case in sizes.cases(kernel.calls, core_count(program.chip)):
+    for case in sizes.cases(kernel.calls, kernel.expression.sources, core_count(program.chip)):
         try:
             elements += compare(program, values.draw(case.shapes), case.cores)
         except FaultsFoundError as error:

@@ -17,6 +17,8 @@ _MAX_OWN_ELEMENTS = 1 << 20
 _DYNAMIC_SIZE = 3
 
 Shapes = tuple[tuple[int, ...], ...]
+# For each output, the inputs that it depends on.
+Sources = Sequence[Sequence[int]]
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,7 @@ def _own(call: Call) -> Shapes:
     )
 
 
-def _awkward(call: Call, cores: int) -> Iterator[Case]:
+def _awkward(call: Call, sources: Sources, cores: int) -> Iterator[Case]:
     labels, rng = _labels(call), random.Random(0)
     axes = list(labels)
     if not axes:
@@ -104,6 +106,10 @@ def _awkward(call: Call, cores: int) -> Iterator[Case]:
         yield Case(filled(outer[-1], _SEVERAL_TILES // 4, {last: 3}), few)
         yield Case(filled(outer[0], _SEVERAL_TILES, {last: 77}), few)
         yield Case(filled(outer[-1], _SEVERAL_TILES, {last: 1024}), few)
+    # An output that lacks the last axis needs several tiles too.
+    for inputs in sources:
+        if (axis := max(_labels(tuple(call[each] for each in inputs)), default=last)) != last:
+            yield Case(_resized(call, dict.fromkeys(axes, 1) | {axis: _SEVERAL_TILES // 2 | 1, last: 2}), few)
     yield Case(filled(outer[-1], _MANY, {last: 1531}) if outer else filled(last, _MANY, {}), cores)
 
 
@@ -112,10 +118,10 @@ def _elements(case: Case) -> int:
     return math.prod(map(max, longest))
 
 
-def cases(calls: Sequence[Call], cores: int) -> list[Case]:
+def cases(calls: Sequence[Call], sources: Sources, cores: int) -> list[Case]:
     """The smallest come first, since a fault is easiest to read there."""
     own = [Case(_own(call), cores) for call in calls]
     found = [each for each in own if _elements(each) <= _MAX_OWN_ELEMENTS]
     for pattern in dict.fromkeys(map(_pattern, calls)):
-        found += _awkward(pattern, cores)
+        found += _awkward(pattern, sources, cores)
     return sorted(dict.fromkeys(found), key=_elements)

@@ -1,6 +1,6 @@
 // Many small kernels in one, so that they compile once: the input `line` picks a line of the switch.
 // Each line's comment says what must happen, after the chip if that is not an Atlas A2:
-//   refused RULE CALL: words of the message
+//   refused RULE CALL: words of the message; or `ends RULE: words`, if it shows only as y is stored
 //   gives NAME, of the result in test_twin_rules.py
 #include "kernel_operator.h"
 
