@@ -32,6 +32,8 @@ class Trial:
     spanning: bool = False
     # Whether each dimension gets a size of its own.
     uneven: bool = False
+    # Whether a formula over unknown sizes is one size itself. Inside a model, such sizes are often equal.
+    flat: bool = False
 
 
 # Tried in turn, until two sizes work. Convolutional networks need the larger ones.
@@ -45,6 +47,7 @@ TRIALS = (
     Trial(32),
     Trial(64),
     Trial(224),
+    Trial(3, flat=True),
 )
 
 
@@ -70,6 +73,8 @@ class _Sizes:
         self._chosen: dict[dims.Dim, int] = {}
 
     def of(self, shape: dims.Shape) -> list[int]:
+        if self._trial.flat:
+            shape = tuple(self._trial.size if dims.is_unknown(dim) else dim for dim in shape)
         return [
             max(dims.evaluate(dim, functools.partial(self._choose, axis)), 0)
             for axis, dim in enumerate(shape)

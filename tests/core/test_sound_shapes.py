@@ -217,8 +217,8 @@ def test_node_tests(cases):
 
 
 # GatherND's rank depends on a size of its indices, and a reduction's several axes may repeat one.
-# Scan lacks its rank only in opset 8.
-WITHOUT_RANKS = {"GatherND", "ReduceLogSum", "Scan"}
+# Scan lacks its rank only in opset 8. The shape that an input declares inside an optional is not used.
+WITHOUT_RANKS = {"GatherND", "OptionalGetElement", "ReduceLogSum", "Scan"}
 
 
 @pytest.mark.shapes
