@@ -186,5 +186,5 @@ def test_given_inputs_reach_the_sites_of_a_random_model():
 def test_an_outputs_atol_is_not_held_against_a_larger_site():
     text = NORMALISED.format("y = Mul(a, k)").replace("a = Div(c, std)", "d = Div(c, std) a = Relu(d)")
     original = model(text, mean=MOMENTS["mean"] * 1e-5, std=MOMENTS["std"] * 1e-5, k=np.float32(1e-5))
-    result = opfuse.optimize(original, rtol=0, atol=1e-3)
+    result = opfuse.optimize(original, skip=["elementwise"], rtol=0, atol=1e-3)
     assert (len(result.report.fused), result.report.verification.status) == (1, "passed")

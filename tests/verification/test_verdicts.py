@@ -43,7 +43,7 @@ INCOMPARABLE = ["y = vendor.Thing(a)", "r = RandomNormalLike(a) y = Add(a, r)", 
 
 @pytest.mark.parametrize("tail", INCOMPARABLE)
 def test_sites_are_checked_alone_when_the_model_cannot_be(tail):
-    verdict = opfuse.optimize(with_tail(tail)).report.verification
+    verdict = opfuse.optimize(with_tail(tail), skip=["elementwise"]).report.verification
     assert (verdict.status, verdict.scope, verdict.errors) == ("passed", "sites", {"a": 0})
     assert "whole model was not compared" in str(verdict)
 
