@@ -1,15 +1,17 @@
 """Connected elementwise nodes become one Elementwise, which holds them as an expression."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterable, Iterator
 
 import onnx_ir as ir
 
 from opfuse.core.building.builder import Builder
-from opfuse.core.expressions import reading
+from opfuse.core.expressions import Expression, reading
 from opfuse.core.graph import dims, graphs
-from opfuse.core.graph.facts import facts_of
+from opfuse.core.graph.facts import Facts, facts_of, set_facts
+from opfuse.core.operators.operator import FusedNode
 from opfuse.core.patterns import ANY, Match
 from opfuse.core.rules import Declined, Replacement, Rule
+from opfuse.core.rules.definition import Gate
 from opfuse.custom_ops.elementwise import ELEMENTWISE
 from opfuse.passes.support.chains import claims, grouping, rounding, savings
 
@@ -62,22 +64,51 @@ def _unknown_rank(node: ir.Node) -> Declined | None:
     return None
 
 
-def _sites(graph: ir.Graph) -> Iterator[Match]:
-    if not (candidates := _candidates(graph)):
-        return
+def _refusals(nodes: Iterable[ir.Node], gate: Gate) -> Iterator[tuple[ir.Node, Declined]]:
+    """The nodes that the target takes in no expression. A chain then ends at each, and is not lost as a whole."""
+    answers: dict[Expression, Declined | None] = {}
+    for node in nodes:
+        expression, _ = reading.read([node], node.outputs, lambda _: True)
+        if expression not in answers:
+            vectors = [ir.Value() for _ in expression.inputs]
+            for vector, port in zip(vectors, expression.inputs, strict=True):
+                set_facts(vector, Facts(port.dtype, (dims.named("n"),)))
+            b = Builder(node.version or 1)
+            b.fused(ELEMENTWISE, *vectors, expression=str(expression))
+            answers[expression] = gate(FusedNode.of(b.nodes[0]))
+        if refusal := answers[expression]:
+            yield node, refusal
+
+
+def _objections(graph: ir.Graph, candidates: list[ir.Node], gate: Gate) -> dict[ir.Node, Declined | None]:
+    """Why each node can be in no chain, or None."""
     reasons = claims.claims(graph) | dict.fromkeys(rounding.deciding_nodes(graph), _LAST_BIT)
     objections = {
         node: Declined(reasons[node], lookalike=True) if node in reasons else _unknown_rank(node)
         for node in candidates
     }
-    repeats = savings.repeats(graph)
+    linked = (node for node in candidates if not objections[node] and _has_neighbour(node, objections))
+    return objections | dict(_refusals(linked, gate))
+
+
+def _has_neighbour(node: ir.Node, among: Container[ir.Node | None]) -> bool:
+    sources = (each.producer() for each in reading.operands(node))
+    return any(each in among for each in (*sources, *graphs.readers(node.outputs[0])))
+
+
+def _sites(graph: ir.Graph, gate: Gate) -> Iterator[Match]:
+    if not (candidates := _candidates(graph)):
+        return
+    objections, repeats = _objections(graph, candidates, gate), savings.repeats(graph)
     for nodes in grouping.groups(graph, objections):
         objection = objections[nodes[0]]
+        # A node that is alone needs no excuse, unless it was cut out of a chain for its own sake.
+        if len(nodes) == 1 and not (objection and (objection.refused or objection.reason == _LAST_BIT)):
+            continue
         copies = (repeats.get(value, ()) for value in grouping.results(nodes))
         if all(any(each.producer() not in nodes for each in values) for values in copies):
             objection = Declined("the graph repeats this, and runtimes compute it once", lookalike=True)
-        if len(nodes) > 1 or reasons.get(nodes[0]) == _LAST_BIT:
-            yield Match(nodes=tuple(reversed(nodes)), found={"objection": objection})
+        yield Match(nodes=tuple(reversed(nodes)), found={"objection": objection})
 
 
 def _fuse(match: Match, b: Builder) -> Replacement | Declined:

@@ -29,7 +29,9 @@ def _operators(chip: Chip) -> str:
         return ", ".join(dtype_name(dtype) for dtype in dtypes if dtype.is_floating_point())
 
     return (
-        "\n".join(f"{name}: {floats(name)}" for name in OPERATORS if not chip.lacks(OPERATORS[name]))
+        "\n".join(
+            f"{name}: {floats(name) or 'generated'}" for name in OPERATORS if not chip.lacks(OPERATORS[name])
+        )
         or "none"
     )
 

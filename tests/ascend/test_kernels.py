@@ -94,10 +94,10 @@ def test_a_case_has_shapes_that_broadcast_and_finite_results(tmp_path):
 @pytest.mark.parametrize(
     ("soc", "original", "reason"),
     [
-        ("Ascend310B4", chain(), "has no Sin"),
+        ("Ascend310B4", chain("s = Sin(x) y = Sub(s, g)"), "has no Sin"),
         ("Ascend310P3", chain("a = Cast<to=16>(x) b = Cast<to=1>(a) y = Sub(b, g)"), "has no bfloat16"),
         ("Ascend310P3", chain(x="float[N, 3]", g="float[3]"), "rows of 3 elements"),
-        ("Ascend910B3", chain("a = Cast<to=1>(g) s = Sin(x) y = Sub(s, a)", g="int64[B, 64, T]"), "int64"),
+        ("Ascend910B3", chain("a = Cast<to=1>(g) y = Sub(x, a)", g="int64[B, 64, T]"), "int64"),
         ("Ascend910B3", chain(x="float[2, 2, 2, 2, 2, 2, 2, 64, 8]"), "more than 8 axes"),
         ("Ascend950PR_9579", chain(), "generates no Elementwise kernels for Ascend950PR_9579"),
         ("Ascend910A", chain(), "generates no Elementwise kernels for Ascend910A"),

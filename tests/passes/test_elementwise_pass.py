@@ -287,6 +287,13 @@ def test_onnx_runtime_keeps_what_it_does_better(reason, tmp_path):
     assert "Elementwise" not in ours or ours.total() < stock.total() or reason == "computes? it once"
 
 
+def test_a_chain_ends_at_a_call_that_the_chip_lacks():
+    original = chain("a = Neg(x) b = Exp(a) s = Sin(b) c = Mul(s, x) y = Abs(c)")
+    result = fuse(original, {"x": normal(3, 12)}, target="Ascend310B1")
+    assert functions(result.model) == [["Neg", "Exp"], ["Mul", "Abs"]]
+    assert "Sin" in reasons(result)
+
+
 def test_a_near_miss_of_another_pass_is_still_reported():
     original = chain(
         "p = Mul(x, s) y = Add(p, b)", outputs="float[N, 12] y, float[N, 12] p", s=normal(12), b=normal(12)

@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from opfuse.core.building.builder import Builder
 from opfuse.core.graph.facts import FLOAT_TYPES, dtype_name, facts_of
+from opfuse.core.operators.operator import FusedNode
 from opfuse.core.patterns import Match, Pattern
 from opfuse.errors import OpfuseError
 
@@ -30,6 +31,10 @@ class Declined:
     also_at: Sequence[ir.Node] = field(default=(), compare=False)
 
 
+# A target's say on each fused node that a rule proposes.
+Gate = Callable[[FusedNode], Declined | None]
+
+
 @dataclass(frozen=True)
 class Rule:
     name: str
@@ -41,8 +46,8 @@ class Rule:
     # Whether a larger pattern may go first. If not, `order` is the rule's fixed place.
     goes_by_size: bool = False
     # For a rule that surveys a whole graph in place of matching its pattern: the sites there, which share no node.
-    # Such a rule runs once, after all others.
-    sites: Callable[[ir.Graph], Iterable[Match]] | None = None
+    # It also gets the target's say on a fused node. Such a rule runs once, after all others.
+    sites: Callable[[ir.Graph, Gate], Iterable[Match]] | None = None
 
     @property
     def built_in(self) -> bool:

@@ -22,12 +22,11 @@ from opfuse.core.operators.operator import (
 )
 from opfuse.core.patterns import Match
 from opfuse.core.rules import Declined, Replacement, Rule
+from opfuse.core.rules.definition import Gate as Gate
 from opfuse.core.rules.editing import Edit, Editor
 from opfuse.core.rules.readers import dying_nodes
 from opfuse.errors import OpfuseError
 
-# A target's say on each fused node that a rule proposes.
-Gate = Callable[[FusedNode], Declined | None]
 # Hears of each edit as it is made, with the rule's name and the site's.
 Listener = Callable[[str, str, Edit], object]
 
@@ -154,7 +153,7 @@ class Driver:
         self._declined.clear()
         for rule in rules:
             for graph in list(graphs.graphs_within(self._model.graph))[::-1]:
-                if rule.sites and (matches := list(rule.sites(graph))):
+                if rule.sites and (matches := list(rule.sites(graph, self._gate))):
                     progress.step(f"Running the pass {rule.name}")
                     editor = Editor(graph, self._names)
                     for match in matches:
