@@ -47,7 +47,8 @@ OPFUSE_INLINE Vec gelu(Vec x) {
   const Vec a = min(splat(15.0f), magnitude(x));
   const Vec bend = polynomial(a, 0.0193947181f, 0.157772571f, 0.559868515f, 0.910857618f) /
                    polynomial(a, 0.00969852787f, 0.0909877345f, 0.395018816f, 0.914619744f, 1.0f);
-  const Vec d = fma(a, splat(2.50662827f), fma(-a, bend, splat(2.0f)));
+  // Its slope is the root of 2 pi, of which the 2 multiplies exactly.
+  const Vec d = fma(a, splat(2.0f), fma(a, (2.50662827f - 2) - bend, splat(2.0f)));
   // The square of a's first 12 bits is exact.
   const Vec high = bit_cast<Vec>(bit_cast<Bits>(a) & 0xfffff000);
   const Vec e = raised_exp(high * -0.5f * high, (high - a) * 0.5f * (high + a));
