@@ -8,7 +8,7 @@ from opfuse.core.building.builder import Builder
 from opfuse.core.expressions import Expression, reading
 from opfuse.core.graph import dims, graphs
 from opfuse.core.graph.facts import Facts, facts_of, set_facts
-from opfuse.core.operators.operator import FusedNode
+from opfuse.core.operators.operator import OPERATORS, FusedNode
 from opfuse.core.patterns import ANY, Match
 from opfuse.core.rules import Declined, Replacement, Rule
 from opfuse.core.rules.definition import Gate
@@ -87,6 +87,8 @@ def _objections(graph: ir.Graph, candidates: list[ir.Node], gate: Gate) -> dict[
         node: Declined(reasons[node], lookalike=True) if node in reasons else _unknown_rank(node)
         for node in candidates
     }
+    if not OPERATORS[ELEMENTWISE.name].built_in:
+        return objections  # a plugin has the name, which the driver gives as the reason
     linked = (node for node in candidates if not objections[node] and _has_neighbour(node, objections))
     return objections | dict(_refusals(linked, gate))
 

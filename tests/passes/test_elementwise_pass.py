@@ -114,6 +114,28 @@ def test_clips_bounds_were_attributes_before_opset_11():
     assert functions(fuse(original, {"x": SPECIAL[None]}).model) == [["Neg", "Clip", "Exp"]]
 
 
+@pytest.mark.parametrize("opset", [10, 11, 12])
+def test_a_bound_that_clip_lacks_treats_infinity_as_onnx_runtime_does(opset):
+    original = chain("a = Neg(x) y = Clip(a)", "float16[N] x", "float16[N] y", opset)
+    assert fuse(original, {"x": SPECIAL.astype(np.float16)}).report.fused
+
+
+def test_an_exponent_of_a_type_that_no_input_may_have_ends_the_chain():
+    original = chain("a = Neg(x) b = Exp(a) y = Pow(b, two)", two=np.array([2], np.int8))
+    assert functions(opfuse.optimize(original, verify=False).model) == [["Neg", "Exp"]]
+
+
+def test_two_random_draws_are_no_repeat():
+    original = chain(
+        "r = RandomNormalLike(x) q = RandomNormalLike(x) a = Mul(r, x) y = Exp(a) b = Mul(q, x) z = Exp(b)",
+        outputs="float[N, 12] y, float[N, 12] z",
+    )
+    assert operators(opfuse.optimize(original, verify=False).model) == {
+        "RandomNormalLike": 2,
+        "Elementwise": 2,
+    }
+
+
 def test_a_value_that_others_read_is_one_more_output():
     original = chain(
         "a = Exp(x) c = Less(a, x) y = Mul(a, x) s = Softmax(a)",
@@ -247,6 +269,7 @@ RUNTIMES_OWN = {
     "Conv before": (IMAGE, "c = Conv(x, kernel) a = Add(c, channels) y = Relu(a)"),
     "layout of the conv": (IMAGE, "c = Conv(x, kernel) d = Conv(c, kernel) a = Add(c, d) y = Relu(a)"),
     "one Gemm": (ROWS, "m = MatMul(x, matrix) a = Add(m, bias) y = Relu(a)"),
+    "the product before": (ROWS, "m = Gemm(x, matrix) a = Sum(m, bias) y = Relu(a)"),
     "one LayerNormalization": (TOKENS, f"a = Add(x, bias) s = Add(a, x) {NORM}"),
     "one node of this": (TOKENS, f"s = Add(x, bias) {GELU}"),
     "by itself": (ROWS, "s = Sigmoid(x) y = Mul(x, s)"),
@@ -285,6 +308,18 @@ def test_onnx_runtime_keeps_what_it_does_better(reason, tmp_path):
     ours, stock = (as_onnx_runtime_runs(each, tmp_path / "run.onnx") for each in (result.model, original))
     assert ours.total() <= stock.total()
     assert "Elementwise" not in ours or ours.total() < stock.total() or reason == "computes? it once"
+
+
+def test_a_spelled_out_hard_swish_between_convolutions_is_one_chain():
+    original = chain(
+        "c = Conv(x, k) a = Add(c, three) l = Clip(a, zero, six) m = Mul(c, l) h = Div(m, six) y = Conv(h, k)",
+        *IMAGE,
+        k=normal(16, 16, 1, 1),
+        three=number(3),
+        zero=number(0),
+        six=number(6),
+    )
+    assert functions(opfuse.optimize(original, verify=False, **ONLY).model) == [["Add", "Clip", "Mul", "Div"]]
 
 
 def test_a_chain_ends_at_a_call_that_the_chip_lacks():
@@ -352,3 +387,17 @@ def test_a_plugin_goes_first_and_gets_the_kernel(tmp_path):
     session.run(None, {"x": normal(3, 12)})
     events = json.loads(Path(session.end_profiling()).read_text())
     assert [each["args"]["op_name"] for each in events if each["cat"] == "Node"] == ["Elementwise"] * 2
+
+
+def test_a_plugin_that_takes_the_operators_name_leaves_chains_unfused():
+    register(
+        Operator(
+            name="Elementwise",
+            summary="",
+            inputs=(Operand("x"),),
+            outputs=(Operand("y"),),
+            compute=np.negative,
+        )
+    )
+    result = fuse(chain("a = Neg(x) y = Exp(a)"), {"x": normal(3, 12)})
+    assert "a plugin has taken the name" in reasons(result)

@@ -62,7 +62,7 @@ def is_readable(node: ir.Node) -> bool:
     if node.op_type == "Identity":
         return result in FLOAT_TYPES
     if node.op_type == "Pow" and len(dtypes) == 2 and _has_small_integer_exponent(node):
-        return dtypes[0] in FLOAT_TYPES
+        return dtypes[0] in FLOAT_TYPES and dtypes[1] in INPUT_TYPES
     if node.op_type in (*_FOLDED, "Clip"):
         return all(each in FLOAT_TYPES for each in dtypes)
     if node.op_type == "Gelu" and setting(node, "approximate") not in ("none", "tanh"):
@@ -120,7 +120,9 @@ class _Reader:
             return self._term(given)
         if name in clip.attributes:
             return float(clip.attributes[name].value)
-        dtype = dtype_of(clip.outputs[0]) or FLOAT32
+        # Before opset 12, ONNX Runtime clips every type in float32, so a float16 infinity stays one.
+        is_old = clip.version is not None and clip.version < 12
+        dtype = FLOAT32 if is_old else dtype_of(clip.outputs[0]) or FLOAT32
         return float(dtype.min if name == "min" else dtype.max)
 
     def _terms_of(self, node: ir.Node) -> list[Term]:

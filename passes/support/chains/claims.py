@@ -58,7 +58,8 @@ def _behind_product(product: ir.Node) -> _Claims:
     reader = _only_reader(product.outputs[0])
     run = [product]
     is_matrix = facts_of(product.outputs[0]).rank == 2
-    if is_matrix and product.op_type == "MatMul" and reader and graphs.is_op(reader, "Add"):
+    adds_bias = "Add" if product.op_type == "MatMul" else "Sum"
+    if is_matrix and not graphs.optional_operand(product, 2) and reader and graphs.is_op(reader, adds_bias):
         run.append(reader)
     if run[-1].op_type != "MatMul":
         for node in _with_activation(run):
@@ -123,13 +124,18 @@ def _spelled_out_norm(node: ir.Node) -> _Claims:
         yield from _before_norm(match["x"], set(match.nodes))
 
 
+def _adds_a_number(node: ir.Node) -> bool:
+    """ONNX Runtime leaves the layout for that, as in a spelled-out HardSwish."""
+    return node.op_type == "Add" and any(views.scalar(each) is not None for each in node.inputs)
+
+
 def _in_blocked_layout(graph: ir.Graph) -> _Claims:
     blocked: set[ir.Value] = set()
     for node in graph:
         keeps = graphs.is_op(node, *_KEEP_BLOCKS, *_ALSO_KEEP_BLOCKS) or _is_scale(node)
         if graphs.is_op(node, *_MAKE_BLOCKS) and facts_of(node.outputs[0]).rank == 4:
             blocked.update(each.outputs[0] for each in _with_activation(_constant_steps(node, *_ARITHMETIC)))
-        elif keeps and not blocked.isdisjoint(node.inputs):
+        elif keeps and not blocked.isdisjoint(node.inputs) and not _adds_a_number(node):
             images = [each for each in _varying(node) if facts_of(each).rank == 4]
             if blocked.issuperset(images):
                 blocked.add(node.outputs[0])

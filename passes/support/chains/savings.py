@@ -7,6 +7,7 @@ import onnx_ir as ir
 from opfuse.core.expressions import reading
 from opfuse.core.graph import graphs
 from opfuse.core.graph.facts import FLOAT16, dtype_of, facts_of
+from opfuse.core.inference.engine import RANDOM_OPS
 from opfuse.core.patterns import Const, Pattern, Var, op, views
 from opfuse.passes.support.chains.grouping import is_broadcast, results
 
@@ -98,7 +99,8 @@ def repeats(graph: ir.Graph) -> dict[ir.Value, list[ir.Value]]:
         return value and first.get(value, value)
 
     for node in graph:
-        if not node.domain and len(node.outputs) == 1 and not facts_of(node.outputs[0]).constant:
+        is_repeatable = not node.domain and node.op_type not in RANDOM_OPS
+        if is_repeatable and len(node.outputs) == 1 and not facts_of(node.outputs[0]).constant:
             call = node.op_type, *map(key, node.inputs), *map(_attribute_key, node.attributes.values())
             values = alike.setdefault(call, [])
             values.append(node.outputs[0])
