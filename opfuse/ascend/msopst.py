@@ -103,7 +103,7 @@ def expect_files(operator: Operator, kernel: Kernel | None = None) -> dict[str, 
     """The operator's expect function, and what that loads."""
     name = f"expect_{operator.name}.py"
     if kernel and kernel.is_renamed:
-        implementation = formulas.numpy_source(kernel.expression)
+        implementation = formulas.numpy_source(kernel.variants[0].expression)
         return {name: _expect_source(operator, implementation, "Its kernel is in kernels/.")}
     return {**plugin_files(operator), name: expect_file(operator)}
 
@@ -118,12 +118,13 @@ def _typical_shapes(spec: NodeSpec) -> list[tuple[int, ...] | None]:
     for tensor in tensors:
         for axis, size in enumerate(tensor.sized(_typical), -len(tensor.shape)):
             sizes.setdefault(axis, []).append((tensor.shape[axis] not in (DYNAMIC, 1), size))
-    return [
-        tuple(
+
+    def fitted(shape: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple(
             max(sizes[axis])[1] if size == DYNAMIC else size for axis, size in enumerate(shape, -len(shape))
         )
-        for shape in (tensor.shape for tensor in tensors)
-    ]
+
+    return [fitted(tensor.shape) if tensor else None for tensor in spec.inputs]
 
 
 def _without_gaps(operator: Operator, arrays: Sequence[Array | None]) -> list[Array | None]:

@@ -31,7 +31,7 @@ def _how_to_install(operator: Operator) -> str:
     )
 
 
-def _literal(value: object) -> str:
+def literal(value: object) -> str:
     if isinstance(value, str):
         return '"' + "".join(chr(b) if bytes([b]).isalnum() else f"\\{b:03o}" for b in value.encode()) + '"'
     return str(value).lower().replace("inf", "__builtin_inf()").replace("nan", '__builtin_nan("")')
@@ -40,9 +40,9 @@ def _literal(value: object) -> str:
 def _default(attribute: Attribute) -> str:
     c_type, default = _TYPES[attribute.kind][0], attribute.default
     value = (
-        f"{c_type}{{{', '.join(map(_literal, default))}}}"
+        f"{c_type}{{{', '.join(map(literal, default))}}}"
         if isinstance(default, tuple)
-        else f"static_cast<{c_type}>({_literal(default)})"
+        else f"static_cast<{c_type}>({literal(default)})"
     )
     return f'  target.SetAttr("{attribute.name}", {value});\n'
 

@@ -199,8 +199,8 @@ def whole_models(
         fused = expanded
     else:
         progress.step("Lowering fused.onnx")
-        for node, kernel in kernels.items():
-            node.metadata_props[_GENERATED_TYPE] = kernel.type
+        for node in renamed:
+            node.metadata_props[_GENERATED_TYPE] = kernels[node].type
         runnable["fused"], more_notes = _lower(model)
         notes += more_notes
         fused = _with_own_skeleton(runnable["fused"])

@@ -160,10 +160,11 @@ def test_a_plugins_operator_keeps_a_safe_name(tmp_path):
     [
         ("Square", {}, "Huawei has an operator of that name"),
         ("my_square", {}, "a type must be"),
+        ("Double", {}, "called double, which C++ has taken"),
         (
-            "Scaled",
+            "Swish",
             {"attributes": (Attribute("k", 1.25),), "body": lambda b, x, k: b.Mul(b.Mul(x, k), b.Div(x, k))},
-            "no attributes",
+            "Huawei has an operator of that name",
         ),
     ],
 )
@@ -178,18 +179,52 @@ def test_any_other_gets_a_generated_type(tmp_path, name, fields, reason):
     assert (tmp_path / f"msopgen/{name}.json").exists()
 
 
-def test_each_dtype_of_a_plugin_gets_a_kernel_without_the_absent_input(tmp_path):
-    inputs = Operand("x"), Operand("unused", optional=True), Operand("w")
-    compute, body = (lambda x, _, w: x * np.tanh(w)), (lambda b, x, _, w: b.Mul(x, b.Tanh(w)))
-    register(Operator("Gate", "x * tanh(w)", inputs, (Operand("y"),), compute=compute, body=body))
-    nodes = 'y = ai.opfuse.Gate(x, "", x) z = ai.opfuse.Gate(h, "", h)'
-    result = export(
-        model(f"(float[8] x, float16[8] h) => (float[8] y, float16[8] z) {{ {nodes} }}"), tmp_path
-    )
-    types = [[each["type"] for each in entry["input_desc"]] for entry in result.entries]
-    assert types == [["float"] * 2, ["float16"] * 2]
-    calls = [(node.op_type, node.input) for node in onnx.load(tmp_path / "whole_model/fused.onnx").graph.node]
-    assert calls == [(result.entries[0]["op"], ["x", "x"]), (result.entries[1]["op"], ["h", "h"])]
+def gates(folder, name):
+    """Two calls that differ in dtype, in attributes and in an optional input."""
+
+    def body(b, x, bias, w, k, **_):
+        product = b.Mul(b.Mul(x, k), w)
+        return product if bias is None else b.Add(product, bias)
+
+    def compute(x, bias, w, k, **_):
+        return (x.astype(float) * k * w + (0 if bias is None else bias)).astype(x.dtype)
+
+    inputs = Operand("x"), Operand("bias", optional=True), Operand("w")
+    defaults = {"k": 0.1, "n": 3, "on": True, "mode": 'é"\\', "axes": (), "ends": (-0.5, 2.0)}
+    attributes = tuple(Attribute(*each) for each in defaults.items())
+    register(Operator(name, "k x w + bias", inputs, (Operand("y"),), attributes, compute=compute, body=body))
+    nodes = f'y = ai.opfuse.{name}(x, "", x) z = ai.opfuse.{name}<k = 2.5, axes = [1, 2]>(h, h, h)'
+    result = export(model(f"(float[8] x, float16[8] h) => (float[8] y, float16[8] z) {{ {nodes} }}"), folder)
+    return result, onnx.load(folder / "whole_model/fused.onnx").graph.node
+
+
+def test_a_plugin_keeps_its_name_and_attributes_however_its_calls_differ(tmp_path):
+    result, nodes = gates(tmp_path, "Gate")
+    assert [(each["name"], each["attr"][0]["value"]) for each in result.entries] == [
+        ("0_Gate", pytest.approx(0.1)),
+        ("1_Gate", 2.5),
+    ]
+    assert [each["type"] for each in result.entries[0]["input_desc"]] == ["float", "UNDEFINED", "float"]
+    assert [(node.op_type, node.input) for node in nodes] == [("Gate", ["x", "", "x"]), ("Gate", ["h"] * 3)]
+    assert onnx.helper.get_node_attr_value(nodes[1], "k") == 2.5
+    assert json.loads((tmp_path / "msopst/Gate_case.json").read_text())[0]["attr"][0]["value"] == 2.5
+    assert 'SetAttr("k"' in (tmp_path / "kernels/framework/onnx_plugin/gate_plugin.cc").read_text()
+    # The twin runs both variants, and then finds that the second is refused for another value.
+    listing = json.loads((path := tmp_path / "kernels/operators.json").read_text())
+    listing["operators"].append(json.loads(json.dumps(listing["operators"][1]).replace("[1, 2]", "[1, 3]")))
+    path.write_text(json.dumps(listing))
+    with pytest.raises(opfuse.CheckFailedError) as caught:
+        opfuse.twin(tmp_path)
+    [checked] = caught.value.report.operators
+    assert [(fault.rule, "variant 3" in str(fault)) for fault in checked.faults] == [("inference", True)]
+
+
+def test_each_call_of_a_renamed_plugin_gets_a_type_without_the_absent_input(tmp_path):
+    result, nodes = gates(tmp_path, "Axpy")
+    first, second = (each["op"] for each in result.entries)
+    assert first != second
+    assert [(node.op_type, node.input) for node in nodes] == [(first, ["x", "x"]), (second, ["h"] * 3)]
+    assert not any(node.attribute for node in nodes)
 
 
 @pytest.mark.parametrize(

@@ -33,12 +33,42 @@ Shapes = list[list[int | str]]
 
 
 @dataclass
+class Variant:
+    """The calls of an operator that have the same dtypes, attribute values and absent inputs."""
+
+    expression: Expression
+    # For each input of the prototype. The expression has only those that are not absent.
+    dtypes: tuple[ir.DataType, ...]
+    absent: tuple[int, ...] = ()
+    attributes: dict[str, Any] = field(default_factory=dict)
+    calls: list[Shapes] = field(default_factory=list)
+
+    @property
+    def selector(self) -> str:
+        """What the tiling function knows the variant by."""
+        return repr((self.dtypes, self.absent, self.attributes))
+
+    @property
+    def given(self) -> list[int]:
+        return [index for index in range(len(self.dtypes)) if index not in self.absent]
+
+
+@dataclass
 class Kernel:
     # The record that the folder's files describe. It is a plugin's own where that keeps its name.
     operator: Operator
-    expression: Expression
     is_renamed: bool
-    calls: list[Shapes] = field(default_factory=list)
+    # A generated type has just one.
+    variants: list[Variant] = field(default_factory=list)
+
+    @property
+    def inputs(self) -> list[Operand]:
+        return [slot for slot in self.operator.inputs if not slot.cpu_only]
+
+    @property
+    def numbered(self) -> list[tuple[str, Variant]]:
+        """Each variant with its tiling key, which ends its C++ names. A lone one has none."""
+        return [(str(key) * (len(self.variants) > 1), each) for key, each in enumerate(self.variants, 1)]
 
     @property
     def type(self) -> str:
@@ -54,6 +84,8 @@ class Kernel:
 
     def call_for(self, fused: FusedNode) -> FusedNode:
         """The node, as a call of this operator."""
+        if not self.is_renamed:
+            return fused
         return FusedNode(fused.node, self.operator, [each for each in fused.inputs if each is not None], {})
 
     def rename(self, node: onnx.NodeProto) -> None:
@@ -140,15 +172,40 @@ def _shapes(call: FusedNode) -> Shapes:
     ]
 
 
-def _reason_to_rename(operator: Operator, found: Sequence[Expression | None], stems: set[str]) -> str | None:
+def _own_variant(fused: FusedNode, expression: Expression) -> Variant:
+    operator = fused.operator
+    # A prototype gives an absent input a dtype too.
+    types = {name: dtypes[0] for name, dtypes in operator.types.items()} | operator.bind_types(
+        fused.input_facts
+    )
+    slots = [slot for slot in operator.inputs if not slot.cpu_only]
+    return Variant(
+        expression,
+        tuple(types[slot.dtype] if isinstance(slot.dtype, str) else slot.dtype for slot in slots),
+        tuple(index for index in range(len(slots)) if fused.inputs[index] is None),
+        {each.name: fused.attributes[each.name] for each in operator.attributes},
+    )
+
+
+def _can_be_told_apart(calls: Sequence[tuple[FusedNode, Expression]]) -> bool:
+    """A body may look at ranks, which the tiling function does not choose by."""
+    pairs = {(_own_variant(fused, expression).selector, str(expression)) for fused, expression in calls}
+    return len(pairs) == len(dict(pairs))
+
+
+def _has_every_output(fused: FusedNode) -> bool:
+    names = dict(enumerate(value.name for value in fused.node.outputs))
+    return all(
+        not slot.cpu_only and (names.get(index) or not slot.optional)
+        for index, slot in enumerate(fused.operator.outputs)
+    )
+
+
+def _reason_to_rename(operator: Operator, stems: set[str]) -> str | None:
     if reason := naming.objection_to_type(operator.name):
         return reason
     if naming.stem(operator.name) in stems:
         return "another operator's files have the same names"
-    if operator.attributes or any(slot.optional or slot.cpu_only for slot in operator.operands):
-        return "a generated kernel has no attributes and no optional operands"
-    if len({str(each) for each in found}) > 1:
-        return "its calls need different kernels"
     return None
 
 
@@ -162,26 +219,34 @@ class _Choice:
         if name not in self._by_type:
             is_renamed = name != fused.operator.name
             record = _record(name, expression, self._chip) if is_renamed else fused.operator
-            self._by_type[name] = Kernel(record, expression, is_renamed)
+            self._by_type[name] = Kernel(record, is_renamed)
         kernel = self.kernels.by_node[fused.node] = self._by_type[name]
-        if (shapes := _shapes(fused)) not in kernel.calls:
-            kernel.calls.append(shapes)
+        if kernel.is_renamed:
+            new = Variant(expression, tuple(port.dtype for port in expression.inputs))
+        else:
+            new = _own_variant(fused, expression)
+        variant = next((each for each in kernel.variants if each.selector == new.selector), new)
+        if variant is new:
+            kernel.variants.append(new)
+        if (shapes := _shapes(fused)) not in variant.calls:
+            variant.calls.append(shapes)
 
     def add_plugin(self, calls: Sequence[tuple[FusedNode, int]]) -> None:
         operator, notes = calls[0][0].operator, self.kernels.notes
-        found: list[Expression | None] = []
+        reason = _reason_to_rename(operator, {each.stem for each in self._by_type.values()})
+        found: list[tuple[FusedNode, Expression]] = []
         for fused, opset in calls:
             try:
-                found.append(_read_plugin(fused, self._chip, opset))
+                require(reason or _has_every_output(fused), "a call leaves out an output")
+                found.append((fused, _read_plugin(fused, self._chip, opset)))
             except IllegalOperandsError as error:
-                found.append(None)
                 notes.append(f"No kernel is generated for {operator.name}: {error}.")
-        reason = _reason_to_rename(operator, found, {each.stem for each in self._by_type.values()})
-        types = []
-        for (fused, _), expression in zip(calls, found, strict=True):
-            if expression is not None:
-                types.append(naming.generated_type(expression, operator.name) if reason else operator.name)
-                self.add(fused, expression, types[-1])
+        if not reason and not _can_be_told_apart(found):
+            notes.append(f"No kernel is generated for {operator.name}: its body differs between ranks.")
+            return
+        types = [naming.generated_type(each, operator.name) if reason else operator.name for _, each in found]
+        for (fused, expression), name in zip(found, types, strict=True):
+            self.add(fused, expression, name)
         if types and reason:
             self.kernels.renamed.append(operator)
             notes.append(f"{operator.name} is {' or '.join(dict.fromkeys(types))} on the chip: {reason}.")

@@ -16,7 +16,7 @@ C_TYPES = {FLOAT32: FLOAT, FLOAT16: HALF, BFLOAT16: BFLOAT, BOOL: BYTE, UINT8: B
 _TMP: Place = "Tmp", 0
 
 
-def _literal(number: float) -> str:
+def literal(number: float) -> str:
     if math.isnan(number):
         return '__builtin_nanf("")'
     return f"{'-' * (number < 0)}__builtin_inff()" if math.isinf(number) else f"{np.float32(number)!s}f"
@@ -72,7 +72,7 @@ class _Body:
         self._written |= written
         arguments = [
             *(
-                self._names[each] if isinstance(each, Value) else _literal(each)
+                self._names[each] if isinstance(each, Value) else literal(each)
                 for each in (call.result, *call.operands)
             ),
             *filter(None, [call.mode, "" if call.tmp is None else "tile.Tmp()"]),

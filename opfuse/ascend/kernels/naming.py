@@ -28,6 +28,18 @@ _HUAWEIS = """
     Xlog1py Xlogy ZerosLike GreaterEqual LessEqual AddRmsNorm
 """
 
+# The entry is a C function with the name of the operator's files, so it cannot have a name that C++ has taken.
+_CPP_WORDS = """
+    alignas alignof and and_eq asm auto bitand bitor bool break case catch char class compl const const_cast constexpr
+    continue decltype default delete do double dynamic_cast else enum explicit export extern false float for friend goto
+    if inline int long mutable namespace new noexcept not not_eq nullptr operator or or_eq private protected public
+    register reinterpret_cast return short signed sizeof static static_assert static_cast struct switch template this
+    thread_local throw true try typedef typeid typename typeof union unsigned using virtual void volatile while xor
+    xor_eq half linux unix main std twin input output attr ge gert ops optiling
+    cbrt copysign exp10 exp2 fabs fdim fma fmax fmin fmod frexp gamma hypot j0 j1 ldexp lgamma log10 log2 logb modf nan
+    nearbyint remainder scalb signbit sincos tgamma y0 y1 free index read write open close exit signal time
+"""
+
 _NOUNS = {
     **{"Add": "total", "Sub": "difference", "Mul": "product", "Div": "quotient", "Pow": "power"},
     **{"Min": "smaller", "Max": "larger", "Clip": "clipped", "Neg": "negated", "Abs": "magnitude"},
@@ -92,4 +104,6 @@ def objection_to_type(name: str) -> str | None:
         return "Huawei has an operator of that name, which a custom one would replace for every model"
     if not re.fullmatch(r"[A-Z][A-Za-z0-9]*", name) or len(name) > _LONGEST_TYPE or name.startswith(PREFIX):
         return f"a type must be a capital and letters or digits, {_LONGEST_TYPE} at most, and not start with {PREFIX}"
+    if stem(name) in _CPP_WORDS.split():
+        return f"its kernel would be called {stem(name)}, which C++ has taken"
     return None

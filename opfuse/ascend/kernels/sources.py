@@ -1,15 +1,15 @@
 """The folder `kernels/`, laid out as an msopgen project is."""
 
 import json
-import string
+import math
 import textwrap
 from collections.abc import Iterable, Sequence
-from importlib import resources
 
-from opfuse.ascend.kernels import computing, formulas
-from opfuse.ascend.kernels.choosing import FOLDER, Kernel
+from opfuse.ascend import plugin
+from opfuse.ascend.kernels import computing, formulas, host
+from opfuse.ascend.kernels.choosing import FOLDER, Kernel, Variant
+from opfuse.ascend.kernels.text import description, filled, wrapped
 from opfuse.core.expressions import Port
-from opfuse.core.graph.facts import BFLOAT16, dtype_name
 from opfuse.hardware import vector
 from opfuse.hardware.chips import Chip
 from opfuse.hardware.vector import limits
@@ -27,73 +27,68 @@ _ASK_SPREADS = (
 )
 
 
-def _filled(template: str, /, **values: object) -> str:
-    text = (resources.files(__package__) / "templates" / f"{template}.in").read_text("ascii")
-    return string.Template(text).substitute(values)
-
-
-def _wrapped(text: str, indent: str) -> str:
-    return textwrap.fill(text, 116, initial_indent=indent, subsequent_indent=indent, break_long_words=False)
-
-
 def _shared_files(unit: vector.Unit) -> dict[str, str]:
     return {
-        "op_kernel/opfuse_layout.h": _filled("opfuse_layout.h"),
-        "op_kernel/opfuse_copies.h": _filled(
-            "copies_padded.h" if unit.has_padded_copy else "copies_blocks.h"
-        ),
-        "op_kernel/opfuse_tile.h": _filled(
-            "opfuse_tile.h", broadcast=_filled("broadcast") * unit.has_library
-        ),
-        "op_host/opfuse_tiling.h": _filled(
+        "op_kernel/opfuse_layout.h": filled("opfuse_layout.h"),
+        "op_kernel/opfuse_copies.h": filled("copies_padded.h" if unit.has_padded_copy else "copies_blocks.h"),
+        "op_kernel/opfuse_tile.h": filled("opfuse_tile.h", broadcast=filled("broadcast") * unit.has_library),
+        "op_host/opfuse_tiling.h": filled(
             "opfuse_tiling.h",
             safe_ub_bytes=f"{unit.safe_ub_bytes // 1024} * 1024",
             limit_cores=_ONE_CORE * (not unit.has_padded_copy),
-            spreads_at_once=_filled("spreads_at_once") * unit.has_library,
+            spreads_at_once=filled("spreads_at_once") * unit.has_library,
             ask_spreads=_ASK_SPREADS * unit.has_library,
         ),
     }
-
-
-def _formula(kernel: Kernel) -> str:
-    return "\n".join(_wrapped(line, "//     ") for line in formulas.lines(kernel.expression))
 
 
 def _size(ports: Iterable[Port]) -> list[int]:
     return [port.dtype.numpy().itemsize for port in ports]
 
 
-def _kernel_source(kernel: Kernel, program: vector.Program, chip: Chip) -> str:
-    inputs, outputs = kernel.expression.inputs, kernel.expression.outputs
+def _walk(kernel: Kernel, key: str, variant: Variant, names: Sequence[str]) -> str:
+    expression = variant.expression
     operands = [
-        *(("Input", f"x{index}", port) for index, port in enumerate(inputs)),
-        *(("Output", f"y{index}", port) for index, port in enumerate(outputs)),
+        *(
+            ("Input", names[index], port)
+            for index, port in zip(variant.given, expression.inputs, strict=True)
+        ),
+        *(("Output", f"y{index}", port) for index, port in enumerate(expression.outputs)),
     ]
-    names = [name for _, name, _ in operands]
-    signature = ", ".join(f"{name} is {dtype_name(port.dtype)}" for _, name, port in operands)
-    parameters = ", ".join(f"GM_ADDR~{name}" for name in (*names, "workspace", "tiling"))
-    return _filled(
+    lines = (
+        f"    tile.Add{kind}({name}, sizeof({computing.C_TYPES[port.dtype]}));"
+        for kind, name, port in operands
+    )
+    walk = filled("walk", type=kernel.type, key=key, operands="\n".join(lines))
+    return f"if (TILING_KEY_IS({key})) {{\n{textwrap.indent(walk, '    ')}    }}" if key else walk.strip()
+
+
+def _kernel_source(kernel: Kernel, programs: Sequence[vector.Program], chip: Chip) -> str:
+    # A formula counts only the inputs that are there.
+    prefix = "input" if any(each.absent for each in kernel.variants) else "x"
+    inputs = [f"{prefix}{index}" for index in range(len(kernel.inputs))]
+    outputs = [f"y{index}" for index in range(len(kernel.operator.outputs))]
+    parameters = ", ".join(f"GM_ADDR~{name}" for name in (*inputs, *outputs, "workspace", "tiling"))
+    return filled(
         "kernel.cpp",
         type=kernel.type,
         stem=kernel.stem,
         family=chip.family,
-        formula=_formula(kernel),
-        signature=_wrapped(f"{signature}. The inputs broadcast as in NumPy.", "// "),
-        body=computing.body(program),
-        parameters=_wrapped(parameters, "    ").replace("~", " "),
-        operands="\n".join(
-            f"    tile.Add{kind}({name}, sizeof({computing.C_TYPES[port.dtype]}));"
-            for kind, name, port in operands
+        description=description(kernel),
+        functions="\n".join(
+            filled("compute", type=kernel.type, key=key, body=computing.body(program))
+            for (key, _), program in zip(kernel.numbered, programs, strict=True)
         ),
+        parameters=wrapped(parameters, "    ").replace("~", " "),
+        walks=" else ".join(_walk(kernel, key, variant, inputs) for key, variant in kernel.numbered),
     )
 
 
-def _tiling_header(kernel: Kernel, program: vector.Program) -> str:
-    expression = kernel.expression
-    return _filled(
-        "tiling.h",
-        type=kernel.type,
-        guard=f"OPFUSE_OPERATOR_{kernel.stem.upper()}",
+def _needs(name: str, program: vector.Program) -> str:
+    expression = program.expression
+    return filled(
+        "needs",
+        name=name,
         inputs=len(expression.inputs),
         outputs=len(expression.outputs),
         input_bytes=sum(_size(expression.inputs)),
@@ -102,52 +97,56 @@ def _tiling_header(kernel: Kernel, program: vector.Program) -> str:
         scratch=max(1, program.count(SCRATCH)),
         masks=program.count(MASKS),
         tmp=program.tmp_count,
-        layouts=len({tuple(each) for each in expression.sources}),
     )
 
 
-def _ge_type(port: Port) -> str:
-    return f"ge::DT_{'BF16' if port.dtype == BFLOAT16 else port.dtype.name}"
-
-
-def _host_source(kernel: Kernel, unit: vector.Unit) -> str:
-    expression, operator = kernel.expression, kernel.operator
-    kinds = ["Input"] * len(expression.inputs) + ["Output"] * len(expression.outputs)
-    tensors = (
-        f'        this->{kind}("{slot.name}").ParamType(REQUIRED).DataType({{{_ge_type(port)}}})\n'
-        "            .Format({ge::FORMAT_ND}).UnknownShapeFormat({ge::FORMAT_ND});"
-        for kind, slot, port in zip(
-            kinds, operator.operands, (*expression.inputs, *expression.outputs), strict=True
-        )
-    )
-    return _filled(
-        "host.cpp",
+def _tiling_header(kernel: Kernel, programs: Sequence[vector.Program]) -> str:
+    return filled(
+        "tiling.h",
         type=kernel.type,
-        stem=kernel.stem,
-        formula=_formula(kernel),
-        sources=", ".join(bin(sum(1 << index for index in each)) for each in expression.sources),
-        output_types="\n".join(
-            f"    context->SetOutputDataType({index}, {_ge_type(port)});"
-            for index, port in enumerate(expression.outputs)
+        guard=f"OPFUSE_OPERATOR_{kernel.stem.upper()}",
+        needs="\n".join(
+            _needs(f"{kernel.type}Needs{key}", program)
+            for (key, _), program in zip(kernel.numbered, programs, strict=True)
         ),
-        tensors="\n".join(tensors),
-        config=unit.config,
+        layouts=max(len(set(map(tuple, each.expression.sources))) for each in kernel.variants),
     )
+
+
+def _parser_plugin(kernel: Kernel, opsets: Sequence[int]) -> str:
+    if kernel.operator.attributes:
+        return plugin.source(kernel.operator, list(opsets))
+    keys = ",\n".join(f'        ge::AscendString("ai.onnx::{opset}::{kernel.type}")' for opset in opsets)
+    return filled("plugin.cc", type=kernel.type, keys=keys)
+
+
+def _stored(value: object) -> object:
+    """JSON has no number for an infinity."""
+    if isinstance(value, tuple):
+        return list(map(_stored, value))
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _listed(kernel: Kernel, variant: Variant) -> dict[str, object]:
+    attributes = [
+        {"name": each.name, "type": each.kind, "value": _stored(variant.attributes[each.name])}
+        for each in kernel.operator.attributes
+    ]
+    return {
+        "type": kernel.type,
+        "stem": kernel.stem,
+        "expression": str(variant.expression),
+        "inputs": [kernel.inputs[index].name for index in variant.given],
+        "outputs": [slot.name for slot in kernel.operator.outputs],
+        "calls": variant.calls,
+        "absent": variant.absent,
+        "attributes": attributes,
+    }
 
 
 def _listing(kernels: Sequence[Kernel], chip: Chip) -> str:
-    """What the twin checks each operator against."""
-    operators = [
-        {
-            "type": kernel.type,
-            "stem": kernel.stem,
-            "expression": str(kernel.expression),
-            "inputs": [slot.name for slot in kernel.operator.inputs],
-            "outputs": [slot.name for slot in kernel.operator.outputs],
-            "calls": kernel.calls,
-        }
-        for kernel in kernels
-    ]
+    """What the twin checks each variant against."""
+    operators = [_listed(kernel, variant) for kernel in kernels for variant in kernel.variants]
     return (
         json.dumps({"format_version": FORMAT_VERSION, "soc": chip.name, "operators": operators}, indent=2)
         + "\n"
@@ -161,17 +160,14 @@ def files(kernels: Sequence[Kernel], chip: Chip, opsets: Sequence[int]) -> dict[
     unit = vector.UNITS[chip.family]
     found = {"operators.json": _listing(kernels, chip), **_shared_files(unit)}
     for kernel in kernels:
-        program = vector.lower(kernel.expression, unit)
-        keys = ",\n".join(f'        ge::AscendString("ai.onnx::{opset}::{kernel.type}")' for opset in opsets)
+        programs = [vector.lower(each.expression, unit) for each in kernel.variants]
         found |= {
-            f"op_kernel/{kernel.stem}.cpp": _kernel_source(kernel, program, chip),
-            f"op_kernel/{kernel.stem}_tiling.h": _tiling_header(kernel, program),
-            f"op_host/{kernel.stem}.cpp": _host_source(kernel, unit),
-            f"framework/onnx_plugin/{kernel.stem}_plugin.cc": _filled(
-                "plugin.cc", type=kernel.type, keys=keys
-            ),
+            f"op_kernel/{kernel.stem}.cpp": _kernel_source(kernel, programs, chip),
+            f"op_kernel/{kernel.stem}_tiling.h": _tiling_header(kernel, programs),
+            **host.files(kernel, unit),
+            f"framework/onnx_plugin/{kernel.stem}_plugin.cc": _parser_plugin(kernel, opsets),
         }
-    script = _filled(
+    script = filled(
         "make_project.sh",
         compute_unit=unit.compute_unit,
         additions="\n".join(f"add {kernel.type} {kernel.stem}" for kernel in kernels),
@@ -188,4 +184,9 @@ def notes(kernels: Sequence[Kernel], chip: Chip) -> list[str]:
 
 def record(kernel: Kernel) -> dict[str, object]:
     """For the manifest."""
-    return {"type": kernel.type, "source": kernel.source, "formula": formulas.lines(kernel.expression)}
+    lines = [
+        f"variant {key}: " * bool(key) + line
+        for key, variant in kernel.numbered
+        for line in formulas.lines(variant.expression)
+    ]
+    return {"type": kernel.type, "source": kernel.source, "formula": lines}

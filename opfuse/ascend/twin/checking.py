@@ -103,6 +103,15 @@ def _check(
         return _run_cases(Program(path, kernel, project.chip, time_limit))
 
 
+def _together(variants: Sequence[Checked]) -> Checked:
+    return Checked(
+        variants[0].type,
+        sum(each.cases for each in variants),
+        sum(each.elements for each in variants),
+        tuple(dict.fromkeys(fault for each in variants for fault in each.faults)),
+    )
+
+
 def twin(folder: str | os.PathLike[str], time_limit: float = 10.0) -> TwinReport:
     """Check the operators that `export_atc` wrote to `folder`, as their source now stands.
 
@@ -119,13 +128,13 @@ def twin(folder: str | os.PathLike[str], time_limit: float = 10.0) -> TwinReport
         futures = [
             pool.submit(_check, project, each, compiler, machine, time_limit) for each in project.kernels
         ]
-        operators = []
+        by_type: dict[str, list[Checked]] = {}
         for kernel, future in zip(project.kernels, futures, strict=True):
             progress.step(f"Checking {kernel.type}")
-            operators.append(future.result())
+            by_type.setdefault(kernel.type, []).append(future.result())
     finally:
         pool.shutdown(cancel_futures=True)
-    report = TwinReport(project.chip.name, tuple(operators))
-    if any(each.faults for each in operators):
+    report = TwinReport(project.chip.name, tuple(map(_together, by_type.values())))
+    if any(each.faults for each in report.operators):
         raise TwinFailedError(report)
     return report

@@ -2,9 +2,11 @@
 
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from opfuse.chip_families import Family
 from opfuse.core.expressions import Expression, parse
@@ -17,19 +19,36 @@ FORMAT_VERSION = 1
 # In the order of the machine's `Family`.
 FAMILIES = Family.A2, Family.A3, Family.INFERENCE, Family.EDGE
 _MAX_RANK = 25
+_MAX_OPERANDS = 64
+_PACKED = {"bool": "?", "int": "i8", "float": "f4", "list_int": "i8", "list_float": "f4"}
 
 # One shape for each input. A string is a dynamic size.
 Call = tuple[tuple[int | str, ...], ...]
 
 
 @dataclass(frozen=True)
+class AttributeValue:
+    name: str
+    kind: str
+    # As the stand-in's RuntimeAttrs points at it.
+    stored: bytes
+
+
+@dataclass(frozen=True)
 class Kernel:
+    """An operator, or one variant of it."""
+
     type: str
     stem: str
     expression: Expression
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     calls: tuple[Call, ...]
+    # The places in the prototype of the optional inputs that these calls leave out.
+    absent: tuple[int, ...] = ()
+    attributes: tuple[AttributeValue, ...] = ()
+    # Such as "variant 2", if its type is listed more than once.
+    variant: str = ""
 
     @property
     def kernel_file(self) -> str:
@@ -84,6 +103,34 @@ def _call(shapes: Any, expression: Expression) -> Call:
     return tuple(map(tuple, shapes))
 
 
+def _absent(places: list[Any], given: int) -> tuple[int, ...]:
+    allowed = range(min(given + len(places), _MAX_OPERANDS))
+    require(
+        all(type(each) is int and each in allowed for each in places) and len(set(places)) == len(places),
+        "'absent' must have different places among the inputs",
+    )
+    return tuple(places)
+
+
+def _attribute(record: Any) -> AttributeValue:
+    name, kind, value = (
+        _identifier(_field(record, "name", str)),
+        _field(record, "type", str),
+        record.get("value"),
+    )
+    if kind == "string":
+        return AttributeValue(name, kind, _field(record, "value", str).encode() + b"\0")
+    require(kind in _PACKED, f"{name} has the unknown type {kind!r}")
+    is_list = kind.startswith("list_")
+    try:
+        with np.errstate(over="ignore"):
+            array = np.array(value, _PACKED[kind])
+    except (TypeError, OverflowError) as error:
+        raise ValueError(f"{name}: {error}") from error
+    require(value is not None and array.ndim == is_list, f"{name} must be of type {kind}")
+    return AttributeValue(name, kind, np.uint64(array.size).tobytes() * is_list + array.tobytes())
+
+
 def _kernel(record: Any) -> Kernel:
     expression = parse(_field(record, "expression", str))
     calls = tuple(_call(each, expression) for each in _field(record, "calls", list))
@@ -95,6 +142,8 @@ def _kernel(record: Any) -> Kernel:
         _names(record, "inputs", len(expression.inputs)),
         _names(record, "outputs", len(expression.outputs)),
         calls,
+        _absent(_field({"absent": [], **record}, "absent", list), len(expression.inputs)),
+        tuple(map(_attribute, _field({"attributes": [], **record}, "attributes", list))),
     )
 
 
@@ -105,7 +154,12 @@ def _read(folder: Path, path: Path) -> Project:
     chip = find_chip(soc := _field(record, "soc", str))
     if chip is None or chip.family not in FAMILIES:
         raise OpfuseError(f"{path} is for {soc}, and the twin knows only the chips of {', '.join(FAMILIES)}")
-    return Project(folder, chip, tuple(map(_kernel, _field(record, "operators", list))))
+    kernels = list(map(_kernel, _field(record, "operators", list)))
+    types = [each.type for each in kernels]
+    for index, each in enumerate(kernels):
+        if types.count(each.type) > 1:
+            kernels[index] = replace(each, variant=f"variant {types[: index + 1].count(each.type)}")
+    return Project(folder, chip, tuple(kernels))
 
 
 def read_project(folder: Path) -> Project:

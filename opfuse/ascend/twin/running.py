@@ -44,6 +44,7 @@ class Program:
         shapes = ", ".join(
             f"{name} {list(each.shape)}" for name, each in zip(self.kernel.inputs, arrays, strict=True)
         )
+        shapes += f"; {self.kernel.variant}" * bool(self.kernel.variant)
         return shapes if cores == core_count(self.chip) else f"{shapes}, on a chip cut down to {cores} cores"
 
     def run(self, arrays: Sequence[Array], cores: int) -> list[Array]:
@@ -61,6 +62,8 @@ class Program:
         words += [kernel.type, kernel.kernel_file]
         words += _tensor_words(kernel.inputs, expression.inputs, [each.shape for each in arrays])
         words += _tensor_words(kernel.outputs, expression.outputs, shapes)
+        words += [len(kernel.absent), *kernel.absent, len(kernel.attributes)]
+        words += [word for each in kernel.attributes for word in (each.name, each.kind, each.stored.hex())]
         ending = self._execute(words)
         setting = self.setting(arrays, cores)
         if fault.exists():

@@ -28,7 +28,16 @@ struct List {
     T* find(size_t index) { return index < count ? &items[index] : nullptr; }
 };
 
+struct Attribute {
+    const char *name, *kind;
+    const void* value;
+};
+
 static List<Tensor> inputs, outputs;
+static List<Attribute> attributes;
+// A bit for each slot of the prototype whose input the call leaves out.
+static uint64_t absent_inputs;
+static bool is_absent(size_t slot) { return slot < kMaxTensors && absent_inputs >> slot & 1; }
 static void (*define_operator)();
 
 static struct {
@@ -36,7 +45,7 @@ static struct {
     Site site{"", 0};
     List<ops::OpParamDef> inputs, outputs;
     List<ops::OpAttrDef> attributes;
-    gert::RuntimeAttrs defaults;
+    gert::RuntimeAttrs values;
     ge::graphStatus (*infer_shape)(gert::InferShapeContext*);
     ge::graphStatus (*infer_type)(gert::InferDataTypeContext*);
     ge::graphStatus (*tile)(gert::TilingContext*);
@@ -107,11 +116,7 @@ OpDef::OpDef(const char* type, twin::Site at) {
 OpParamDef& OpDef::Input(const char* name) { return definition.inputs.add() = {name}; }
 OpParamDef& OpDef::Output(const char* name) { return definition.outputs.add() = {name}; }
 
-OpAttrDef& OpDef::Attr(const char*) {
-    OpAttrDef& attribute = definition.attributes.add();
-    definition.defaults.twin_values[definition.attributes.count - 1] = &attribute.twin_default;
-    return attribute;
-}
+OpAttrDef& OpDef::Attr(const char* name) { return definition.attributes.add() = {name}; }
 
 OpDef& OpDef::SetInferShape(ge::graphStatus (*function)(gert::InferShapeContext*)) {
     definition.infer_shape = function;
@@ -164,9 +169,20 @@ bool Shape::operator==(const Shape& other) const {
 
 #define FIELD_OR_NULL(list, field) (list.find(index) ? &list.items[index].field : nullptr)
 
+const RuntimeAttrs* ExtendedKernelContext::GetAttrs() const { return &twin::definition.values; }
+
+const CompileTimeTensorDesc* ExtendedKernelContext::GetOptionalInputDesc(size_t slot) const {
+    if (slot >= twin::kMaxTensors || twin::is_absent(slot)) return nullptr;
+    size_t index = slot - __builtin_popcountll(twin::absent_inputs & ((uint64_t(1) << slot) - 1));
+    return FIELD_OR_NULL(inputs, description);
+}
+
+ge::DataType InferDataTypeContext::GetOptionalInputDataType(size_t slot) const {
+    return GetOptionalInputDesc(slot) ? GetOptionalInputDesc(slot)->twin_type : ge::DT_UNDEFINED;
+}
+
 const Shape* InferShapeContext::GetInputShape(size_t index) const { return FIELD_OR_NULL(inputs, shape.twin_shape); }
 Shape* InferShapeContext::GetOutputShape(size_t index) { return FIELD_OR_NULL(outputs, inferred_shape); }
-const RuntimeAttrs* InferShapeContext::GetAttrs() const { return &twin::definition.defaults; }
 
 ge::DataType InferDataTypeContext::GetInputDataType(size_t index) const {
     return inputs.find(index) ? inputs.items[index].description.twin_type : ge::DT_UNDEFINED;
@@ -182,7 +198,6 @@ const StorageShape* TilingContext::GetInputShape(size_t index) const { return FI
 const StorageShape* TilingContext::GetOutputShape(size_t index) const { return FIELD_OR_NULL(outputs, shape); }
 const CompileTimeTensorDesc* TilingContext::GetInputDesc(size_t index) const { return FIELD_OR_NULL(inputs, description); }
 const CompileTimeTensorDesc* TilingContext::GetOutputDesc(size_t index) const { return FIELD_OR_NULL(outputs, description); }
-const RuntimeAttrs* TilingContext::GetAttrs() const { return &twin::definition.defaults; }
 TilingData* TilingContext::GetRawTilingData() { return &launch.data; }
 size_t* TilingContext::GetWorkspaceSizes(size_t count) { return count == 1 ? &launch.workspace : nullptr; }
 ge::graphStatus TilingContext::SetTilingKey(uint64_t key) { return launch.key = key, GRAPH_SUCCESS; }

@@ -7,13 +7,17 @@
 namespace twin {
 
 // Of the OpDef's dtype combinations, those that suit these tensors: one bit each.
-static uint64_t check_declared(List<ops::OpParamDef>& declared, List<Tensor>& tensors, const char* kind) {
-    REQUIRE(declared.count == tensors.count, "definition", "it has %zu %ss, and operators.json has %zu", declared.count,
-            kind, tensors.count);
+static uint64_t check_declared(List<ops::OpParamDef>& declared, List<Tensor>& tensors, const char* kind, uint64_t absent) {
+    size_t slots = tensors.count + __builtin_popcountll(absent);
+    REQUIRE(declared.count == slots, "definition", "it has %zu %ss, and operators.json has %zu", declared.count, kind, slots);
     uint64_t suitable = ~uint64_t(0);
-    for (size_t index = 0; index < tensors.count; index++) {
+    for (size_t index = 0, given = 0; index < slots; index++) {
         ops::OpParamDef& each = declared.items[index];
-        Tensor& tensor = tensors.items[index];
+        if (absent >> index & 1) {
+            REQUIRE(each.twin_is_optional, "definition", "%s must be OPTIONAL, since a call leaves it out", each.twin_name);
+            continue;
+        }
+        Tensor& tensor = tensors.items[given++];
         REQUIRE(!strcmp(each.twin_name, tensor.name), "definition", "%s %zu is %s, and operators.json has %s", kind, index,
                 each.twin_name, tensor.name);
         size_t count = definition.inputs.items[0].twin_type_count;
@@ -29,12 +33,27 @@ static uint64_t check_declared(List<ops::OpParamDef>& declared, List<Tensor>& te
     return suitable;
 }
 
+static void bind_attributes() {
+    for (size_t index = 0; index < definition.attributes.count; index++) {
+        definition.values.twin_values[index] = definition.attributes.items[index].twin_default;
+    }
+    for (size_t index = 0; index < attributes.count; index++) {
+        Attribute& given = attributes.items[index];
+        ops::OpAttrDef* declared = definition.attributes.find(index);
+        REQUIRE(declared && !strcmp(declared->twin_name, given.name) && !strcmp(declared->twin_kind, given.kind),
+                "definition", "attribute %zu must be the %s %s", index, given.kind, given.name);
+        definition.values.twin_values[index] = given.value;
+    }
+}
+
 static void check_definition(const char* type) {
     REQUIRE(define_operator, "definition", "the host source has no OP_ADD");
     define_operator();
     REQUIRE(!strcmp(definition.type, type), "definition", "it defines %s, not %s", definition.type, type);
-    REQUIRE(check_declared(definition.inputs, inputs, "input") & check_declared(definition.outputs, outputs, "output"),
+    REQUIRE(check_declared(definition.inputs, inputs, "input", absent_inputs) &
+                check_declared(definition.outputs, outputs, "output", 0),
             "definition", "no combination of its dtypes is the expression's");
+    bind_attributes();
     REQUIRE(definition.tile && definition.infer_shape && definition.infer_type, "definition",
             "it needs SetTiling, SetInferShape and SetInferDataType");
     REQUIRE(definition.has_chip, "definition", "%s needs AddConfig(\"%s\")", chip.name, chip_config());
@@ -82,7 +101,7 @@ static void run_tiling() {
     enter_host("TilingFunc");
     bool is_served = definition.tile(&context) == GRAPH_SUCCESS;
     enter_host("TilingFunc");
-    REQUIRE(is_served, "tiling", "it returns GRAPH_FAILED for shapes that the operator must serve");
+    REQUIRE(is_served, "tiling", "it returns GRAPH_FAILED for a call that the operator must serve");
     REQUIRE(launch.cores, "tiling", "it does not call SetBlockDim");
     REQUIRE(launch.data.twin_size <= kTilingCapacity, "tiling", "the tiling data is larger than its capacity");
 }
@@ -103,14 +122,19 @@ void read_tiling(void* into, const void* tiling, size_t size, Site at) {
 // The regions are the inputs and the outputs, in order.
 static void run_cores(const char* kernel_file) {
     int tensor_count = region_count;
-    uint8_t* arguments[kMaxTensors + 2];
+    uint8_t* arguments[2 * kMaxTensors + 2];
     add_region("the workspace", UInt8, launch.workspace, true);
-    for (int index = 0; index < region_count; index++) arguments[index] = regions[index].bytes;
-    arguments[region_count] = launch.data.twin_bytes;
+    int count = 0;
+    for (int index = 0; index < region_count; index++) {
+        while (is_absent(count)) arguments[count++] = nullptr;
+        arguments[count++] = regions[index].bytes;
+    }
+    arguments[count] = launch.data.twin_bytes;
+    int slots = count - 1;
     Site whole_file(kernel_file, 0);
     enter("", whole_file);
-    REQUIRE(entry_argument_count() == tensor_count + 2 || entry_argument_count() == tensor_count, "definition",
-            "the entry takes %d arguments, not %d tensors, the workspace and the tiling", entry_argument_count(), tensor_count);
+    REQUIRE(entry_argument_count() == slots + 2 || entry_argument_count() == slots, "definition",
+            "the entry takes %d arguments, not %d tensors, the workspace and the tiling", entry_argument_count(), slots);
     for (current_core = 0; current_core < launch.cores; current_core++) {
         order = {};
         enter("", whole_file);

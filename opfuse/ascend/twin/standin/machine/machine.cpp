@@ -36,6 +36,13 @@ static void read_tensors(List<Tensor>& tensors, bool are_outputs) {
     }
 }
 
+static const void* from_hex(const char* digits) {
+    size_t size = strlen(digits) / 2;
+    uint8_t* bytes = static_cast<uint8_t*>(malloc(size));
+    for (size_t index = 0; index < size; index++) sscanf(digits + 2 * index, "%2hhx", bytes + index);
+    return bytes;
+}
+
 int main(int, char** arguments) {
     words = arguments;
     fault_path = next_word();
@@ -45,6 +52,8 @@ int main(int, char** arguments) {
     const char *type = next_word(), *kernel_file = next_word();
     read_tensors(inputs, false);
     read_tensors(outputs, true);
+    for (int64_t left = next_number(); left > 0; left--) absent_inputs |= uint64_t(1) << next_number();
+    for (int64_t left = next_number(); left > 0; left--) attributes.add() = {next_word(), next_word(), from_hex(next_word())};
 
     FILE* file = fopen(input_path, "rb");
     for (size_t index = 0; index < inputs.count; index++) {

@@ -10,24 +10,34 @@ struct OpParamDef {
     const char* twin_name = "";
     ge::DataType twin_types[twin::kMaxTensors] = {};
     size_t twin_type_count = 0, twin_format_count = 0, twin_unknown_format_count = 0;
+    bool twin_is_optional = false;
 
-    OpParamDef& ParamType(Option) { return *this; }
+    OpParamDef& ParamType(Option option) { return twin_is_optional = option == OPTIONAL, *this; }
     OpParamDef& DataType(std::initializer_list<ge::DataType> types);
     OpParamDef& Format(std::initializer_list<ge::Format> formats);
     OpParamDef& UnknownShapeFormat(std::initializer_list<ge::Format> formats);
 };
 
 struct OpAttrDef {
+    const char *twin_name = "", *twin_kind = "";
+    const void* twin_default = nullptr;
     union {
         float number;
         int64_t integer;
         bool truth;
-    } twin_default = {};
+    } twin_scalar = {};
 
     OpAttrDef& AttrType(Option) { return *this; }
-    OpAttrDef& Float(float value = 0) { return twin_default.number = value, *this; }
-    OpAttrDef& Int(int64_t value = 0) { return twin_default.integer = value, *this; }
-    OpAttrDef& Bool(bool value = false) { return twin_default.truth = value, *this; }
+    OpAttrDef& Float(float value = 0) { return twin_set("float", &(twin_scalar.number = value)); }
+    OpAttrDef& Int(int64_t value = 0) { return twin_set("int", &(twin_scalar.integer = value)); }
+    OpAttrDef& Bool(bool value = false) { return twin_set("bool", &(twin_scalar.truth = value)); }
+    OpAttrDef& String(const char* value = "") { return twin_set("string", value); }
+    template <class Vector = std::initializer_list<int64_t>>
+    OpAttrDef& ListInt(const Vector& = {}) { return twin_set("list_int", nullptr); }
+    template <class Vector = std::initializer_list<float>>
+    OpAttrDef& ListFloat(const Vector& = {}) { return twin_set("list_float", nullptr); }
+
+    OpAttrDef& twin_set(const char* kind, const void* value) { return twin_kind = kind, twin_default = value, *this; }
 };
 
 struct OpAICoreDef {

@@ -80,13 +80,27 @@ struct CompileTimeTensorDesc {
     ge::DataType GetDataType() const { return twin_type; }
 };
 
-// The attributes have the defaults that the OpDef gives them.
+// The elements follow it in memory.
+template <class T>
+struct TypedContinuousVector {
+    uint64_t twin_size;
+    size_t GetSize() const { return twin_size; }
+    const T* GetData() const { return reinterpret_cast<const T*>(this + 1); }
+};
+
+// The attributes have the values in operators.json. Any further number or string has the OpDef's default.
 struct RuntimeAttrs {
     const void* twin_values[twin::kMaxTensors] = {};
     template <class T>
     const T* GetAttrPointer(size_t index) const {
         return index < twin::kMaxTensors ? static_cast<const T*>(twin_values[index]) : nullptr;
     }
+    const bool* GetBool(size_t index) const { return GetAttrPointer<bool>(index); }
+    const int64_t* GetInt(size_t index) const { return GetAttrPointer<int64_t>(index); }
+    const float* GetFloat(size_t index) const { return GetAttrPointer<float>(index); }
+    const char* GetStr(size_t index) const { return GetAttrPointer<char>(index); }
+    auto GetListInt(size_t index) const { return GetAttrPointer<TypedContinuousVector<int64_t>>(index); }
+    auto GetListFloat(size_t index) const { return GetAttrPointer<TypedContinuousVector<float>>(index); }
 };
 
 struct TilingData {
@@ -97,24 +111,28 @@ struct TilingData {
     void SetDataSize(size_t size) { twin_size = size; }
 };
 
-// An index past the last tensor gives null.
-struct InferShapeContext {
-    const Shape* GetInputShape(size_t index) const;
-    Shape* GetOutputShape(size_t index);
+// An index counts the tensors that the call has, and a slot those of the prototype. Past the last they give null.
+struct ExtendedKernelContext {
+    const CompileTimeTensorDesc* GetOptionalInputDesc(size_t slot) const;
     const RuntimeAttrs* GetAttrs() const;
 };
 
-struct InferDataTypeContext {
+struct InferShapeContext : ExtendedKernelContext {
+    const Shape* GetInputShape(size_t index) const;
+    Shape* GetOutputShape(size_t index);
+};
+
+struct InferDataTypeContext : ExtendedKernelContext {
+    ge::DataType GetOptionalInputDataType(size_t slot) const;
     ge::DataType GetInputDataType(size_t index) const;
     ge::graphStatus SetOutputDataType(size_t index, ge::DataType type);
 };
 
-struct TilingContext {
+struct TilingContext : ExtendedKernelContext {
     const StorageShape* GetInputShape(size_t index) const;
     const StorageShape* GetOutputShape(size_t index) const;
     const CompileTimeTensorDesc* GetInputDesc(size_t index) const;
     const CompileTimeTensorDesc* GetOutputDesc(size_t index) const;
-    const RuntimeAttrs* GetAttrs() const;
     fe::PlatFormInfos* GetPlatformInfo() const;
     TilingData* GetRawTilingData();
     size_t* GetWorkspaceSizes(size_t count);
