@@ -26,6 +26,7 @@ from opfuse.core.graph.names import Names
 from opfuse.core.inference import infer, interface
 from opfuse.core.io import folders
 from opfuse.core.operators.operator import DOMAIN, fused_nodes
+from opfuse.core.operators.ownership import RESERVED
 from opfuse.core.rules.inlining import has_local_functions
 from opfuse.deployment import edits, operators, whole
 from opfuse.deployment.whole import Files as Files
@@ -155,8 +156,12 @@ def _group(model: ir.Model, chip: Chip, earlier: Report) -> Report:
     )
 
 
-def _has_generated_type(spec: NodeSpec) -> bool:
-    return spec.kernel is not None and spec.kernel.is_renamed
+def _seniority(spec: NodeSpec) -> int:
+    """An entry's number is in its file's name, so it must not depend on which later operators opfuse has."""
+    if spec.kernel is not None and spec.kernel.is_renamed:
+        return 2
+    operator = (spec.source or spec.fused).operator
+    return int(operator.built_in and operator.name not in RESERVED)
 
 
 def _single_operators(
@@ -168,8 +173,7 @@ def _single_operators(
 ) -> tuple[list[singleop.Entry], dict[str, NodeSpec], list[dict[str, Any]]]:
     """The entries of ops.json, a node for each entry's name, and the manifest's records of all nodes."""
     by_rank = {rank: node_specs(model, sizes, chip, generated.by_node) for rank, model in models.items()}
-    # Generated types come last, so that the other entries' numbers do not depend on them.
-    specs = sorted((spec for each in by_rank.values() for spec in each), key=_has_generated_type)
+    specs = sorted((spec for each in by_rank.values() for spec in each), key=_seniority)
     by_signature: dict[Hashable, singleop.Entry] = singleop.entries(
         [s for s in specs if not manifest.obstacle(s, chip)]
     )
@@ -177,7 +181,7 @@ def _single_operators(
     nodes = []
     for rank in models:
         records = []
-        for spec in sorted(by_rank[rank], key=_has_generated_type):
+        for spec in sorted(by_rank[rank], key=_seniority):
             if name := by_signature.get(singleop.signature(spec), {}).get("name"):
                 distinct[name] = spec
             records.append(manifest.node_record(spec, chip, name))

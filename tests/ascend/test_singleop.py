@@ -86,3 +86,11 @@ def test_unknown_names_get_suggestions(tmp_path):
     with pytest.raises(opfuse.OpfuseError, match="did you mean batch"):
         export(tiny_lm.build(), tmp_path, bacth=1)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_later_operator_does_not_renumber_an_entry(tmp_path):
+    norm = "p = Mul(x, x) m = ReduceMean(p, axes) a = Add(m, e) s = Sqrt(a) d = Div(x, s) o = Mul(d, g)"
+    constants = "e = Constant<value_float = 1e-6>() axes = Constant<value_ints = [-1]>()"
+    nodes = f"{constants} {norm} t = Softmax(o) u = Mul(t, g) y = Add(u, g)"
+    original = model(f"(float[N, 64] x) => (float[N, 64] y) {{ {nodes} }}", opset=18, g=normal(64))
+    assert [each["name"] for each in export(original, tmp_path)] == ["0_Scale", "1_RmsNorm"]
