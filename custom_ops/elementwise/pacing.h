@@ -9,7 +9,7 @@
 
 namespace opfuse::elementwise {
 
-constexpr int64_t kLongestBlock = 1024;
+constexpr int64_t kLongestBlock = 512;
 // Buffers of this many floats fit the first-level cache, and the stack.
 constexpr int64_t kCachedFloats = 7 << 10;
 // Fewer elements are likely to be in the second-level cache.
