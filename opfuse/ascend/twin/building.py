@@ -140,7 +140,9 @@ def compile_operator(compiler: Compiler, folder: Path, kernel: Kernel, scratch: 
         strict=True,
     )
     defines = [
+        # Kernels hide their launch code for the chip behind either name.
         "-D__CCE_KT_TEST__",
+        "-DASCENDC_CPU_DEBUG",
         *(f"-DDTYPE_{name.upper()}={C_TYPES[port.dtype]}" for name, port in ports),
     ]
     source, host = kernel.kernel_file, kernel.host_file

@@ -63,3 +63,10 @@ extern "C" __global__ __aicore__ void scale_rows(GM_ADDR x, GM_ADDR gain, GM_ADD
         op.Row(row, t.columns);
     }
 }
+
+#ifndef ASCENDC_CPU_DEBUG
+void launch(uint32_t cores, void* stream, uint8_t* x, uint8_t* gain, uint8_t* y, uint8_t* space, uint8_t* tiling)
+{
+    scale_rows<<<cores, nullptr, stream>>>(x, gain, y, space, tiling);
+}
+#endif
