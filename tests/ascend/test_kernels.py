@@ -11,6 +11,7 @@ import pytest
 
 import opfuse
 from opfuse.ascend.kernels import naming
+from opfuse.core.graph.facts import facts_of
 from opfuse.plugins import Attribute, Operand, Operator, Var, op, register, rule
 from support import assert_close, model, normal, operators, run_stock
 
@@ -238,6 +239,25 @@ def test_a_note_says_why_a_plugin_gets_no_kernel(tmp_path, body, reason):
         ["CusSquare"],
         False,
     )
+
+
+@pytest.mark.parametrize(
+    ("reason", "second"),
+    [("a call leaves out an output", 'z, ""'), ("its body differs between ranks", "z, w")],
+)
+def test_calls_that_no_variant_can_serve_keep_their_entries(tmp_path, reason, second):
+    def body(b, x):
+        return [b.Neg(x), b.Abs(x) if facts_of(x).rank == 1 or "ranks" not in reason else b.Max(x, b.Neg(x))]
+
+    outputs = Operand("y"), Operand("size", optional=True)
+    functions = {"infer": lambda x: [x.shape] * 2, "compute": lambda x: (-x, abs(x)), "body": body}
+    register(Operator("Both", "-x, |x|", (Operand("x"),), outputs, **functions))
+    nodes = f"y, v = ai.opfuse.Both(x) {second} = ai.opfuse.Both(m)"
+    result = export(
+        model(f"(float[8] x, float[2, 8] m) => (float[8] y, float[2, 8] z) {{ {nodes} }}"), tmp_path
+    )
+    assert f"No kernel is generated for Both: {reason}." in result.notes
+    assert [each["name"] for each in result.entries] == ["0_Both", "1_Both"]
 
 
 def test_an_edit_outlives_every_later_export(tmp_path):

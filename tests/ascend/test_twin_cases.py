@@ -132,3 +132,8 @@ def test_two_dynamic_sizes_on_an_axis_may_broadcast():
 @pytest.mark.parametrize("call", [((),), ((1, 1),), ((2,) * 20, (2, 1) * 10), ((2**20, 2**20), (2**20,))])
 def test_sizes_stay_small(call):
     assert 0 < max(math.prod(each.shapes[0]) for each in sizes.cases([call], [[0]], cores=48)) <= 2**20
+
+
+def test_a_broadcast_gets_a_row_that_16_bits_cannot_index():
+    cases = sizes.cases([(("B", 64, "T"), (64, 1))], [[0, 1]], 48)
+    assert any(case.shapes[0][-1] > 2**16 and case.shapes[1][0] > 1 for case in cases)

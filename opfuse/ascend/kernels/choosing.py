@@ -2,14 +2,13 @@
 
 import dataclasses
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 
 from opfuse.ascend.kernels import naming
+from opfuse.ascend.kernels.records import Kernel, Kernels, Shapes, Variant
 from opfuse.core.expressions import Expression, parse, reading
 from opfuse.core.graph import dims
 from opfuse.core.graph.facts import Array, facts_of
@@ -25,85 +24,7 @@ from opfuse.core.rules import bodies
 from opfuse.hardware import vector
 from opfuse.hardware.chips import Chip
 
-FOLDER = "kernels"
 _EXPRESSION = "expression"
-
-# One shape for each input. Equal strings are equal dynamic sizes.
-Shapes = list[list[int | str]]
-
-
-@dataclass
-class Variant:
-    """The calls of an operator that have the same dtypes, attribute values and absent inputs."""
-
-    expression: Expression
-    # For each input of the prototype. The expression has only those that are not absent.
-    dtypes: tuple[ir.DataType, ...]
-    absent: tuple[int, ...] = ()
-    attributes: dict[str, Any] = field(default_factory=dict)
-    calls: list[Shapes] = field(default_factory=list)
-
-    @property
-    def selector(self) -> str:
-        """What the tiling function knows the variant by."""
-        return repr((self.dtypes, self.absent, self.attributes))
-
-    @property
-    def given(self) -> list[int]:
-        return [index for index in range(len(self.dtypes)) if index not in self.absent]
-
-
-@dataclass
-class Kernel:
-    # The record that the folder's files describe. It is a plugin's own where that keeps its name.
-    operator: Operator
-    is_renamed: bool
-    # A generated type has just one.
-    variants: list[Variant] = field(default_factory=list)
-
-    @property
-    def inputs(self) -> list[Operand]:
-        return [slot for slot in self.operator.inputs if not slot.cpu_only]
-
-    @property
-    def numbered(self) -> list[tuple[str, Variant]]:
-        """Each variant with its tiling key, which ends its C++ names. A lone one has none."""
-        return [(str(key) * (len(self.variants) > 1), each) for key, each in enumerate(self.variants, 1)]
-
-    @property
-    def type(self) -> str:
-        return self.operator.name
-
-    @property
-    def stem(self) -> str:
-        return naming.stem(self.type)
-
-    @property
-    def source(self) -> str:
-        return f"{FOLDER}/op_kernel/{self.stem}.cpp"
-
-    def call_for(self, fused: FusedNode) -> FusedNode:
-        """The node, as a call of this operator."""
-        if not self.is_renamed:
-            return fused
-        return FusedNode(fused.node, self.operator, [each for each in fused.inputs if each is not None], {})
-
-    def rename(self, node: onnx.NodeProto) -> None:
-        node.op_type = self.type
-        node.ClearField("attribute")
-        node.input[:] = [name for name in node.input if name]
-
-
-@dataclass
-class Kernels:
-    by_node: dict[ir.Node, Kernel] = field(default_factory=dict)
-    # The plugins' operators that have other types on the chip.
-    renamed: list[Operator] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-
-    @property
-    def distinct(self) -> list[Kernel]:
-        return list({kernel.type: kernel for kernel in self.by_node.values()}.values())
 
 
 def holds_expression(operator: Operator) -> bool:

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from opfuse.ascend import plugin
 from opfuse.ascend.kernels import computing
-from opfuse.ascend.kernels.choosing import Kernel, Variant
+from opfuse.ascend.kernels.records import Kernel, Variant
 from opfuse.ascend.kernels.text import description, filled
 from opfuse.core.graph.facts import BFLOAT16
 from opfuse.core.operators.operands import Attribute

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from opfuse.ascend import plugin
 from opfuse.ascend.kernels import computing, formulas, host
-from opfuse.ascend.kernels.choosing import FOLDER, Kernel, Variant
+from opfuse.ascend.kernels.records import FOLDER, Kernel, Variant
 from opfuse.ascend.kernels.text import description, filled, wrapped
 from opfuse.core.expressions import Port
 from opfuse.hardware import vector

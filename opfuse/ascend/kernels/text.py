@@ -5,7 +5,7 @@ import textwrap
 from importlib import resources
 
 from opfuse.ascend.kernels import formulas
-from opfuse.ascend.kernels.choosing import Kernel, Variant
+from opfuse.ascend.kernels.records import Kernel, Variant
 from opfuse.core.graph.facts import dtype_name
 
 

@@ -13,6 +13,8 @@ _SMALL = 1, 2, 7, 8, 17, 32, 33, 64, 127, 129, 256, 1001
 _OUTER = 1, 2, 3, 5
 # Enough for a tile on each of 48 cores, and for several tiles on each of a few.
 _MANY, _SEVERAL_TILES, _FEW_CORES = 400_009, 150_001, 2
+# Many of Ascend C's parameters have 16 bits, and a kernel may keep a position in one.
+_BEYOND_16_BITS = 70_001
 _MAX_OWN_ELEMENTS = 1 << 20
 _DYNAMIC_SIZE = 3
 
@@ -106,6 +108,7 @@ def _awkward(call: Call, sources: Sources, cores: int) -> Iterator[Case]:
         yield Case(filled(outer[-1], _SEVERAL_TILES // 4, {last: 3}), few)
         yield Case(filled(outer[0], _SEVERAL_TILES, {last: 77}), few)
         yield Case(filled(outer[-1], _SEVERAL_TILES, {last: 1024}), few)
+        yield Case(_resized(call, dict.fromkeys(axes, 1) | {outer[-1]: 2, last: _BEYOND_16_BITS}), few)
     # An output that lacks the last axis needs several tiles too.
     for inputs in sources:
         if (axis := max(_labels(tuple(call[each] for each in inputs)), default=last)) != last:
