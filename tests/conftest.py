@@ -38,11 +38,11 @@ def pytest_configure(config):
 @pytest.fixture(autouse=True)
 def forget_plugins():
     registries = OPERATORS, RULES, loading._files
-    before = [set(each) for each in registries]
+    before = [dict(each) for each in registries]
     yield
-    for registry, names in zip(registries, before, strict=True):
-        for name in registry.keys() - names:
-            del registry[name]
+    for registry, entries in zip(registries, before, strict=True):
+        registry.clear()
+        registry.update(entries)  # also those that a plugin displaced
 
 
 @pytest.fixture
