@@ -5,6 +5,7 @@ statistic. The functions here work on a list of them, `which`, and take and give
 """
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -13,24 +14,32 @@ from opfuse.core.building.builder import Builder
 from opfuse.core.graph.facts import Array
 from opfuse.core.operators.shifts import Drift
 from opfuse.custom_ops._statistics.arithmetic import Arithmetic, T, in_nodes
-from opfuse.custom_ops._statistics.definitions import MAXIMUM, STATISTICS, Move, Statistic
+from opfuse.custom_ops._statistics.definitions import (
+    ALL_STATISTICS,
+    LOWEST,
+    MAXIMUM,
+    STATISTICS,
+    Move,
+    Statistic,
+)
 
 __all__ = [
+    "ALL_STATISTICS",
     "LOWEST",
     "STATISTICS",
     "Arithmetic",
     "Statistic",
     "drifts",
+    "entropy",
     "in_nodes",
     "merged",
+    "merged_argmax",
     "of_array",
     "of_value",
     "shift_for",
     "shifted",
+    "sum_of_log_probabilities",
 ]
-
-# The shift of a row that is all -inf, so that it has a sum of 0 and merges with other shards.
-LOWEST = float(np.finfo(np.float32).min)
 
 
 def shift_for(b: Builder, maximum: ir.Value) -> ir.Value:
@@ -39,7 +48,7 @@ def shift_for(b: Builder, maximum: ir.Value) -> ir.Value:
 
 
 def of_array(
-    logits: Array, owned: Array, column: Array, forms: Sequence[Callable[..., Array]]
+    logits: Array, owned: Array, column: Array, forms: Sequence[Callable[..., Array]], *more: Any
 ) -> list[Array]:
     """The statistics in NumPy. The logits are shifted in place, since fresh memory costs more than the sums.
 
@@ -47,7 +56,7 @@ def of_array(
     """
     maximum = forms[0](logits)
     logits -= np.maximum(maximum, LOWEST)[:, None]
-    return [maximum, *(form(logits, owned, column) for form in forms[1:])]
+    return [maximum, *(form(logits, owned, column, *more) for form in forms[1:])]
 
 
 def of_value(
@@ -56,11 +65,12 @@ def of_value(
     target: ir.Value,
     shard: range | None,
     which: Sequence[Statistic] = STATISTICS,
+    *more: Any,
 ) -> list[ir.Value]:
     """The statistics in standard nodes. Without a shard, the logits are the whole vocabulary."""
     maximum = MAXIMUM.body(b, logits)
     rest = b.Sub(logits, b.unsqueeze(shift_for(b, maximum), [1]))
-    return [maximum, *(each.body(b, rest, target, shard) for each in which[1:])]
+    return [maximum, *(each.body(b, rest, target, shard, *more) for each in which[1:])]
 
 
 def _moved(
@@ -92,6 +102,20 @@ def merged(
     gap = a.subtract(a.at_least(values[0], LOWEST), a.at_least(maximum, LOWEST))
     moved = _moved(a, values, gap, owned, which)
     return [maximum, *(each.merged(a, value) for each, value in zip(which[1:], moved[1:], strict=True))]
+
+
+def merged_argmax(a: Arithmetic[T], maxima: T, argmaxes: T) -> T:
+    """Both are [shards, rows]. Ties go to the first shard."""
+    return a.at_largest(maxima, argmaxes)
+
+
+def entropy(a: Arithmetic[T], total: T, weighted: T) -> T:
+    return a.subtract(a.log(total), a.divide(weighted, total))
+
+
+def sum_of_log_probabilities(a: Arithmetic[T], total: T, sum_logits: T, sum_weights: T) -> T:
+    """Each times its class's weight."""
+    return a.subtract(sum_logits, a.multiply(sum_weights, a.log(total)))
 
 
 def drifts(owns_every_target: bool, which: Sequence[Statistic] = STATISTICS) -> list[Drift | None]:

@@ -26,6 +26,17 @@ class Arithmetic(Generic[T]):
     # These two reduce [shards, rows] to [rows].
     max_of_shards: Callable[[T], T]
     sum_of_shards: Callable[[T], T]
+    divide: Callable[[T, T], T]
+    log: Callable[[T], T]
+    # True for NaN.
+    is_nonzero: Callable[[T], T]
+    # (Keys, values), both [shards, rows] -> each row's value in the first shard with the largest key.
+    at_largest: Callable[[T, T], T]
+
+
+def times(a: Arithmetic[T], factor: T, values: T) -> T:
+    """A product in which a factor of 0 also silences NaN and infinities."""
+    return a.multiply(factor, a.only_where(a.is_nonzero(factor), values))
 
 
 IN_NUMPY: Arithmetic[Array] = Arithmetic(
@@ -37,6 +48,10 @@ IN_NUMPY: Arithmetic[Array] = Arithmetic(
     only_where=lambda condition, values: np.where(condition, values, 0),
     max_of_shards=lambda values: values.max(axis=0),
     sum_of_shards=lambda values: values.sum(axis=0),
+    divide=np.divide,
+    log=np.log,
+    is_nonzero=lambda values: values != 0,
+    at_largest=lambda keys, values: np.take_along_axis(values, keys.argmax(axis=0)[None], 0)[0],
 )
 
 
@@ -50,4 +65,10 @@ def in_nodes(b: Builder) -> Arithmetic[ir.Value]:
         only_where=lambda condition, values: only_where(b, condition, values),
         max_of_shards=lambda values: b.reduce("ReduceMax", values, [0]),
         sum_of_shards=lambda values: b.reduce("ReduceSum", values, [0]),
+        divide=b.Div,
+        log=b.Log,
+        is_nonzero=lambda values: b.Not(b.Equal(values, 0)),
+        at_largest=lambda keys, values: b.squeeze(
+            b.GatherElements(values, b.ArgMax(keys, axis=0, keepdims=1), axis=0), [0]
+        ),
     )

@@ -64,8 +64,8 @@ def body(
     return statistics.of_value(b, b.cast(logits, FLOAT32), target, shard)
 
 
-def compute(logits: Array, target: Array, *, vocab_start_index: int, vocab_end_index: int) -> list[Array]:
-    rows, width = logits.shape
+def columns(target: Array, width: int, vocab_start_index: int, vocab_end_index: int) -> tuple[Array, Array]:
+    """Whether each target lies among the logits, and its column there, or else 0."""
     target = target.astype(np.int64)
     if vocab_end_index == WHOLE_VOCABULARY:
         owned = (target >= -width) & (target < width)
@@ -76,8 +76,12 @@ def compute(logits: Array, target: Array, *, vocab_start_index: int, vocab_end_i
             )
     else:
         owned = (target >= vocab_start_index) & (target < vocab_end_index)
+    return owned, np.where(owned, target - vocab_start_index, 0)
 
-    column = np.where(owned, target - vocab_start_index, 0)
+
+def compute(logits: Array, target: Array, *, vocab_start_index: int, vocab_end_index: int) -> list[Array]:
+    rows, width = logits.shape
+    owned, column = columns(target, width, vocab_start_index, vocab_end_index)
     results = np.zeros((len(_FORMS), rows), np.float32)
     step = max(1, _BLOCK_ELEMENTS // width)
     for first in range(0, rows, step):

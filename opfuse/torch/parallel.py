@@ -28,6 +28,10 @@ _IN_TORCH: statistics.Arithmetic[Tensor] = statistics.Arithmetic(
     only_where=lambda condition, values: torch.where(condition, values, 0),
     max_of_shards=lambda values: values.amax(0),
     sum_of_shards=lambda values: values.sum(0),
+    divide=torch.div,
+    log=torch.log,
+    is_nonzero=lambda values: values != 0,
+    at_largest=lambda keys, values: values.gather(0, keys.argmax(0, keepdim=True))[0],
 )
 
 
