@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from opfuse.plugins import load_plugin
     from opfuse.runtime.library import library_path
     from opfuse.runtime.session import InferenceSession
+    from opfuse.scoring import score
     from opfuse.sharding.checking import verify_shards
     from opfuse.sharding.job import shard
     from opfuse.sharding.session import ShardedSession
@@ -40,6 +41,7 @@ __all__ = [
     "ops",
     "optimize",
     "plugins",
+    "score",
     "shard",
     "testing",
     "twin",
@@ -62,6 +64,7 @@ _HOMES = {
     "library_path": "opfuse.runtime.library",
     "load_plugin": "opfuse.plugins",
     "optimize": "opfuse.optimizer",
+    "score": "opfuse.scoring",
     "shard": "opfuse.sharding.job",
     "twin": "opfuse.ascend.twin",
     "verify": "opfuse.verification",

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import os
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import onnx
@@ -151,6 +151,22 @@ def optimize(
     """
     progress.step("Reading the model")
     model = io.load(path_or_model_proto)
+    return optimize_loaded(model, path_or_model_proto, target, passes, skip, verify, inputs, dims, rtol, atol)
+
+
+def optimize_loaded(
+    model: ir.Model,
+    original: io.ModelSource | Callable[[], ir.Model],
+    target: str = "generic",
+    passes: Iterable[str] | None = None,
+    skip: Iterable[str] = (),
+    verify: bool = True,
+    inputs: Mapping[str, Any] | None = None,
+    dims: Mapping[str, int] | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+) -> Result:
+    """`optimize` for a model that it may use up. `original` is its source, or a function that makes it again."""
     interface.fix_dimensions(model, dims or {})
     if verify and inputs is not None:
         inputs = interface.conform(model, inputs)
@@ -166,9 +182,7 @@ def optimize(
         from opfuse import verification  # the only part that needs ONNX Runtime
 
         tolerance = verification.Tolerance(rtol, atol)
-        report = report.with_verdict(
-            verification.verify_rewrite(path_or_model_proto, model, inputs, tolerance)
-        )
+        report = report.with_verdict(verification.verify_rewrite(original, model, inputs, tolerance))
     return Result(model, report)
 
 

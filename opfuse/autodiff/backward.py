@@ -16,7 +16,7 @@ from opfuse.core.building.adjoints import filled
 from opfuse.core.building.builder import Builder
 from opfuse.core.graph import graphs
 from opfuse.core.graph.facts import Facts, dtype_of, facts_of, set_facts, shape_of
-from opfuse.core.graph.names import Names
+from opfuse.core.graph.names import Names, claim
 from opfuse.core.inference.declarations import declare
 from opfuse.core.operators.operator import DOMAIN, FusedNode, skip_unread_outputs
 from opfuse.core.rules.editing import Editor
@@ -133,15 +133,6 @@ def _require_valid(b: Builder, owners: dict[ir.Node, ir.Node]) -> None:
             ) from error
 
 
-def _claim(model: ir.Model, name: str, names: Names) -> str:
-    for graph in graphs.graphs_within(model.graph):
-        for value in [each for each in graphs.defined_values(graph) if each.name == name]:
-            if value.producer() is None or value in model.graph.outputs:
-                raise OpfuseError(f"the model already has an input, weight or output named '{name}'")
-            value.name = names.fresh(name)
-    return name
-
-
 def _split(given: str | Sequence[str], known: Sequence[str]) -> list[str]:
     """Names may be joined by commas, unless that is a name itself."""
     entries = [given] if isinstance(given, str) else given
@@ -180,7 +171,7 @@ def add_gradients(model: ir.Model, of: str, wrt: str | Sequence[str], trainable:
         if result.producer() is None or result.graph is not None or result in results:
             result = b.Identity(result)
         set_facts(result, Facts(dtype_of(value), shape_of(value)))
-        result.name = _claim(model, f"{name}_grad", names)
+        result.name = claim(model, f"{name}_grad", names)
         results.append(result)
     Editor(graph, names).append(b, results, "gradient")
     for result in results:

@@ -14,6 +14,7 @@ from opfuse.cli.options import (
     Inputs,
     Model,
     ModelOrShards,
+    NoVerify,
     Original,
     OutputFolder,
     OutputModel,
@@ -68,9 +69,7 @@ def optimize(
     target: Target = "generic",
     passes: Passes = None,
     skip: Skip = "",
-    no_verify: Annotated[
-        bool, typer.Option("--no-verify", help="Do not run and compare the models.")
-    ] = False,
+    no_verify: NoVerify = False,
     inputs: Inputs = None,
     report: Annotated[
         Path | None, typer.Option(metavar="R.json|R.html", help="Also write the report.")
@@ -227,6 +226,43 @@ def expand(model: Model, output: OutputModel, plugin: Plugins = None) -> None:
         result = opfuse.expand(model)
         result.save(output)
     show_counts(result.report.before, result.report.after)
+    say(f"Wrote {output}")
+
+
+@app.command()
+def score(
+    model: Model,
+    output: OutputModel,
+    logits: Annotated[
+        str | None, typer.Option(metavar="OUTPUT", help="The output to score, if opfuse cannot tell.")
+    ] = None,
+    shift: Annotated[bool, typer.Option("--shift", help="Each position predicts the next label.")] = False,
+    outputs: Annotated[
+        list[str] | None,
+        typer.Option(metavar="A,B", help="Any of loss, log_prob, entropy and argmax. The default is loss."),
+    ] = None,
+    keep_logits: Annotated[bool, typer.Option("--keep-logits", help="Give the logits too.")] = False,
+    target: Target = "generic",
+    no_verify: NoVerify = False,
+    inputs: Inputs = None,
+    dim: Sizes = None,
+    plugin: Plugins = None,
+) -> None:
+    """Turn a model that ends in logits into one that takes labels and scores them, fused and verified."""
+    from opfuse.cli.files import read_inputs, reading
+    from opfuse.core.io import atomic
+
+    if inputs is not None and no_verify:
+        raise OpfuseError("--inputs is for verifying, so it cannot go with --no-verify")
+    with showing_progress(), reading(model, inputs=inputs):
+        atomic.Outputs().check(output)
+        wanted, given = outputs or "loss", read_inputs(inputs)
+        result = opfuse.score(
+            model, logits, shift, wanted, keep_logits, target, not no_verify, given, parse_sizes(dim)
+        )
+        result.save(output)
+    show_counts(result.report.before, result.report.after)
+    say(result.report)
     say(f"Wrote {output}")
 
 

@@ -27,6 +27,7 @@ from opfuse.core.inference import infer, interface
 from opfuse.core.io import folders
 from opfuse.core.operators.operator import DOMAIN, fused_nodes
 from opfuse.core.operators.ownership import RESERVED
+from opfuse.core.rules import bodies
 from opfuse.core.rules.inlining import has_local_functions
 from opfuse.deployment import edits, operators, whole
 from opfuse.deployment.whole import Files as Files
@@ -121,7 +122,7 @@ def _prepare(model: ir.Model, sizes: Mapping[str, Size]) -> dict[str, Size]:
         contrib.expand(model)
     if any(node.domain == DOMAIN for node in graphs.all_nodes(model.graph)):
         infer(model)
-        kernels.expand_expressions(model)
+        bodies.expand_expressions(model)
     return {name: size for name, size in sizes.items() if name not in fixed}
 
 

@@ -1,7 +1,7 @@
 """The two models that are compared, and what every check needs to know of them."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
 
@@ -16,6 +16,8 @@ from opfuse.verification.reach import narrowest_on_path
 
 # A Loop may never end on inputs that it was not meant for.
 LOOP_SECONDS = 10.0
+# Where a model is stored, or a function that makes one that is not.
+Original = io.ModelSource | Callable[[], ir.Model]
 
 
 def on_backend(backend: str) -> str:
@@ -49,7 +51,7 @@ def _inlined(model: ir.Model) -> ir.Model | None:
 class Pair:
     def __init__(
         self,
-        source: io.ModelSource,
+        source: Original,
         fused: ir.Model,
         tolerance: Tolerance,
         backends: Sequence[str] = ("native",),
@@ -57,7 +59,7 @@ class Pair:
         self.source, self.tolerance, self.backends = source, tolerance, backends
         # Whole models run as they are stored. Sites are found and cut with the local functions inlined.
         self.stored = fused
-        self.original = io.load(source)
+        self.original = source() if callable(source) else io.load(source)
         if (inlined := _inlined(fused)) is not None:
             Inlining(self.original).drop_uncalled()
             fused = inlined

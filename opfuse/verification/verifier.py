@@ -21,7 +21,7 @@ from opfuse.runtime.memory import available_bytes
 from opfuse.runtime.runner import RunError
 from opfuse.verification.comparison import Difference, Tolerance, compare
 from opfuse.verification.inputs import Feed
-from opfuse.verification.pair import Pair
+from opfuse.verification.pair import Original, Pair
 from opfuse.verification.sensitivity import NudgedOriginal
 from opfuse.verification.sites import SiteResults, check_sites
 from opfuse.verification.whole_model import Comparison, Mismatch, compare_models
@@ -185,9 +185,7 @@ def require_same_interface(original: ir.Model, fused: ir.Model) -> None:
             )
 
 
-def verify_rewrite(
-    source: io.ModelSource, fused: ir.Model, inputs: Feed | None, tolerance: Tolerance
-) -> Verdict:
+def verify_rewrite(source: Original, fused: ir.Model, inputs: Feed | None, tolerance: Tolerance) -> Verdict:
     """For `optimize`, which should not take gigabytes unless it is given inputs to run."""
     pair = Pair(source, fused, tolerance, _backends(fused))
     return _verify(pair, inputs, 2**31 if inputs is None else float("inf"))

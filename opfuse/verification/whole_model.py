@@ -74,7 +74,7 @@ def _is_empty(output: Any) -> bool:
 def compare_models(pair: Pair, given: Feed | None, stand_in: Run | None = None) -> Comparison:
     """Raises OpfuseError if the original is no yardstick. A `stand_in` runs in place of the fused model."""
     progress.step("Running the original")
-    original = Runner(pair.source)
+    original = Runner.of(io.serialize(pair.source())) if callable(pair.source) else Runner(pair.source)
     started = time.monotonic()
     cases = _samples(pair, original, given)
     patience = pair.patience and pair.patience + 10 * (time.monotonic() - started)

@@ -1,6 +1,6 @@
 """Generates an Ascend C operator for each expression, and for each plugin's operator whose body is elementwise."""
 
-from opfuse.ascend.kernels.choosing import choose, expand_expressions, holds_expression
+from opfuse.ascend.kernels.choosing import choose, holds_expression
 from opfuse.ascend.kernels.records import FOLDER, Kernel, Kernels
 from opfuse.ascend.kernels.sources import SCRIPT, files, notes, record
 
@@ -10,7 +10,6 @@ __all__ = [
     "Kernel",
     "Kernels",
     "choose",
-    "expand_expressions",
     "files",
     "holds_expression",
     "notes",

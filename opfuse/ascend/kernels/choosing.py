@@ -20,7 +20,6 @@ from opfuse.core.operators.operator import (
     fused_nodes,
     require,
 )
-from opfuse.core.rules import bodies
 from opfuse.hardware import vector
 from opfuse.hardware.chips import Chip
 
@@ -29,14 +28,6 @@ _EXPRESSION = "expression"
 
 def holds_expression(operator: Operator) -> bool:
     return operator.built_in and any(each.name == _EXPRESSION for each in operator.attributes)
-
-
-def expand_expressions(model: ir.Model) -> None:
-    """A group that was made for a CPU may hide a site of one of the chip's own operators."""
-    if any(holds_expression(fused.operator) for fused in fused_nodes(model.graph)):
-        bodies.expand(
-            model, lambda b, fused: bodies.body(b, fused) if holds_expression(fused.operator) else None
-        )
 
 
 def _is_users_to_build(operator: Operator) -> bool:

@@ -5,6 +5,7 @@ from collections import Counter
 import onnx_ir as ir
 
 from opfuse.core.graph import graphs
+from opfuse.errors import OpfuseError
 
 
 class Names:
@@ -24,3 +25,13 @@ class Names:
             name = f"{wish}_{self._repeats[wish]}"
         self._taken.add(name)
         return name
+
+
+def claim(model: ir.Model, name: str, names: Names) -> str:
+    """Free a name for a new input or output. An inner value that has it gets another."""
+    for graph in graphs.graphs_within(model.graph):
+        for value in [each for each in graphs.defined_values(graph) if each.name == name]:
+            if value.producer() is None or value in model.graph.outputs:
+                raise OpfuseError(f"the model already has an input, weight or output named '{name}'")
+            value.name = names.fresh(name)
+    return name

@@ -10,7 +10,7 @@ from opfuse.core.building.builder import Builder
 from opfuse.core.graph import dims, graphs
 from opfuse.core.graph.facts import Facts, dtype_of, set_facts
 from opfuse.core.operators import ownership
-from opfuse.core.operators.operator import DOMAIN, DOMAIN_VERSION, OPERATORS, FusedNode
+from opfuse.core.operators.operator import DOMAIN, DOMAIN_VERSION, OPERATORS, FusedNode, fused_nodes
 from opfuse.core.patterns import Match, Pattern, op
 from opfuse.core.rules import Declined, Replacement, Rule
 from opfuse.core.rules.driver import Driver
@@ -91,6 +91,13 @@ def expand(model: ir.Model, lowering: Lowering = body) -> int:
     driver = Driver(model)
     driver.run([Rule("expand", "", functools.reduce(Pattern.__or__, patterns), rewrite)], include_dead=True)
     return driver.edit_count
+
+
+def expand_expressions(model: ir.Model) -> None:
+    """A chain that was fused for one purpose may hide a site of another rule."""
+    nodes = {fused.node for fused in fused_nodes(model.graph) if OPERATORS[fused.node.op_type].specialised}
+    if nodes:
+        expand(model, lambda b, fused: body(b, fused) if fused.node in nodes else None)
 
 
 def _output_count(node: ir.Node) -> int:
