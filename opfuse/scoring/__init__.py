@@ -10,7 +10,7 @@ from opfuse import optimizer, plugins
 from opfuse.ascend.lowering import opsets
 from opfuse.core import io, progress
 from opfuse.core.building.builder import Builder
-from opfuse.core.graph import dims, graphs
+from opfuse.core.graph import dims
 from opfuse.core.graph.facts import INT64, Facts, known_shape, set_facts
 from opfuse.core.graph.names import Names, claim
 from opfuse.core.inference import infer
