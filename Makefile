@@ -6,7 +6,7 @@ LARGE_MODEL := build/exports/distilgpt2-torchscript.onnx
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find custom_ops -name '*.cpp' -o -name '*.h' -o -name CMakeLists.txt)
 
 .PHONY: demo test test-shapes test-install test-sanitized test-oldest test-distributed test-pretrained lint clean
-.PHONY: bench bench-elementwise bench-training bench-sharding bench-models bench-optimizers bench-ascend
+.PHONY: bench bench-elementwise bench-training bench-scoring bench-sharding bench-models bench-optimizers bench-ascend
 
 demo: $(VENV)/.core
 	$(BIN)/opfuse demo -o opfuse-demo
@@ -41,7 +41,7 @@ test-distributed: $(VENV)/.test $(VENV)/.mpi $(OLD_DTYPES)
 # The models are fetched first, since the tests themselves have no network.
 test-pretrained: $(VENV)/.test $(VENV)/.mpi $(VENV)/.export
 	$(BIN)/python -c "from opfuse.models import causal_lm; causal_lm.load('distilbert/distilgpt2'); causal_lm.load('HuggingFaceTB/SmolLM2-135M-Instruct')"
-	HF_HUB_OFFLINE=1 tests/isolated.sh $(BIN)/python -m pytest -q -m pretrained tests/sharding tests/cli
+	HF_HUB_OFFLINE=1 tests/isolated.sh $(BIN)/python -m pytest -q -m pretrained tests/sharding tests/cli tests/test_score.py
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
@@ -57,6 +57,9 @@ bench-elementwise: $(VENV)/.bench
 
 bench-training: $(VENV)/.bench
 	$(BIN)/python benchmarks/training.py
+
+bench-scoring: $(VENV)/.export
+	$(BIN)/python benchmarks/scoring.py
 
 bench-sharding: $(VENV)/.mpi
 	tests/isolated.sh $(BIN)/python benchmarks/sharding.py

@@ -1,4 +1,4 @@
-"""Exports a Hugging Face causal language model together with its loss. Needs `opfuse[export]`.
+"""Exports a Hugging Face causal language model with its loss, or up to its logits. Needs `opfuse[export]`.
 
 python -m opfuse.models.causal_lm distilbert/distilgpt2 -o distilgpt2.onnx --exporter dynamo
 """
@@ -13,7 +13,10 @@ EXPORTERS = ("dynamo", "torchscript")
 
 
 def load(name: str, attention: str = "eager") -> Any:
-    """A torch module from (input_ids, labels) to the mean loss. `name` is a hub name or a folder."""
+    """A torch module from (input_ids, labels) to the mean loss, or from input_ids alone to the logits.
+
+    `name` is a hub name or a folder.
+    """
     try:
         import torch
         import transformers
@@ -27,27 +30,30 @@ def load(name: str, attention: str = "eager") -> Any:
                 name, dtype=torch.float32, attn_implementation=attention
             )
 
-        def forward(self, input_ids: Any, labels: Any) -> Any:
+        def forward(self, input_ids: Any, labels: Any = None) -> Any:
             mask = torch.ones_like(input_ids)
-            return self.lm(input_ids=input_ids, attention_mask=mask, labels=labels, use_cache=False).loss
+            result = self.lm(input_ids=input_ids, attention_mask=mask, labels=labels, use_cache=False)
+            return result.logits if labels is None else result.loss
 
     return WithLoss().eval()
 
 
-def export(module: Any, path: Path, exporter: str = "dynamo", opset: int | None = None) -> None:
-    """Export with dynamic `batch` and `seq` dimensions."""
+def export(
+    module: Any, path: Path, exporter: str = "dynamo", opset: int | None = None, logits: bool = False
+) -> None:
+    """Export with dynamic `batch` and `seq` dimensions. With `logits`, the model takes no labels."""
     import torch
 
     tokens = torch.arange(16).reshape(2, 8)
     axes = {0: "batch", 1: "seq"}
-    dynamic = {"input_ids": axes, "labels": axes}
+    dynamic = {"input_ids": axes} if logits else {"input_ids": axes, "labels": axes}
     is_dynamo = exporter == "dynamo"
     torch.onnx.export(
         module,
-        (tokens, tokens.clone()),
+        tuple(tokens.clone() for _ in dynamic),
         str(path),
         input_names=list(dynamic),
-        output_names=["loss"],
+        output_names=["logits" if logits else "loss"],
         dynamo=is_dynamo,
         opset_version=opset or (20 if is_dynamo else 17),
         **{"dynamic_shapes" if is_dynamo else "dynamic_axes": dynamic},
@@ -55,17 +61,17 @@ def export(module: Any, path: Path, exporter: str = "dynamo", opset: int | None 
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Export a causal language model with its loss to ONNX.")
+    parser = argparse.ArgumentParser(description="Export a causal language model to ONNX.")
     parser.add_argument("model", help="a Hugging Face model name, or a folder")
     parser.add_argument("-o", "--output", type=Path, required=True)
     parser.add_argument("--exporter", choices=EXPORTERS, default="dynamo")
     parser.add_argument("--opset", type=int)
     parser.add_argument("--attention", choices=("eager", "sdpa"), default="eager")
+    parser.add_argument("--logits", action="store_true", help="end in the logits, and not in the loss")
     arguments = parser.parse_args()
     try:
-        export(
-            load(arguments.model, arguments.attention), arguments.output, arguments.exporter, arguments.opset
-        )
+        module = load(arguments.model, arguments.attention)
+        export(module, arguments.output, arguments.exporter, arguments.opset, arguments.logits)
     except OpfuseError as error:
         parser.error(str(error))
 

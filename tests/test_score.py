@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import numpy as np
@@ -163,3 +164,22 @@ def test_the_command_streams_its_weights(cli):
     assert [each.name for each in saved.graph.output] == ["argmax", "loss", "scores"]
     assert any(map(protos.is_external, saved.graph.initializer))
     assert Path("lm.data").exists()
+
+
+@pytest.mark.pretrained
+def test_the_manuals_examples_give_pytorchs_perplexity(cli):
+    import torch
+
+    from opfuse.models import causal_lm
+
+    module = causal_lm.load("distilbert/distilgpt2")
+    causal_lm.export(module, Path("distilgpt2.onnx"), "torchscript", logits=True)
+    assert (
+        cli("score", "distilgpt2.onnx", "-o", "scored.onnx", "--shift", "--outputs", "loss,log_prob").status
+        == 0
+    )
+    manual, names = (Path(__file__).parents[1] / "docs/scoring.md").read_text(), {}
+    exec("".join(re.findall(r"```python\n(.*?)```", manual, re.DOTALL)), names)
+    ids = torch.from_numpy(names["ids"])
+    assert names["perplexity"] == pytest.approx(module(ids, ids).exp().item(), rel=1e-5)
+    assert names["ranking"][0] == " Paris"

@@ -75,7 +75,8 @@ def objection(nodes: Sequence[ir.Node], for_chip: bool) -> str | None:
     # ONNX Runtime's Where writes and reads two temporaries.
     before += sum(4 * _bytes(node.outputs[0], whole) for node in working if node.op_type == "Where")
     widest = max(_bytes(node.outputs[0], whole) for node in nodes)
-    if len(working) < 2 or before - after < widest:
+    # Logic alone saves so few bytes that it takes a few steps to pay for the call.
+    if len(working) < 2 or before - after < (widest if widest > 1 else 4):
         return "one node would read and write nearly as many bytes as these do"
     # In float32, the float16 nodes move twice the bytes. Each Cast moves 6.
     casts = [] if for_chip else _casts_for_runtime(inputs, outputs)
