@@ -33,11 +33,13 @@ def head(folder: Path, seconds: float) -> None:
         from_text(product.replace("{}", capped), w=weight, cap=np.float32(30)), folder / "capped.onnx"
     )
     spelled = from_text(
-        f"""(float[N, {HIDDEN}] h, int64[N] labels) => (float loss, float[N] log_prob, float[N] entropy, int64[N] argmax) {{
+        f"""(float[N, {HIDDEN}] h, int64[N] labels)
+            => (float loss, float[N] log_prob, float[N] entropy, int64[N] argmax) {{
             {capped} logs = LogSoftmax(logits) column = Unsqueeze(labels, one)
             picked = GatherElements<axis = 1>(logs, column) log_prob = Squeeze(picked, one)
             mean = ReduceMean<keepdims = 0>(log_prob) loss = Neg(mean)
-            chances = Exp(logs) terms = Mul(chances, logs) total = ReduceSum<keepdims = 0>(terms, one) entropy = Neg(total)
+            chances = Exp(logs) terms = Mul(chances, logs)
+            total = ReduceSum<keepdims = 0>(terms, one) entropy = Neg(total)
             argmax = ArgMax<axis = 1, keepdims = 0>(logits) }}""",
         w=weight,
         cap=np.float32(30),

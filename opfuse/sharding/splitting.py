@@ -1,5 +1,6 @@
 """Turns a fused model into one rank's. What crosses ranks leaves it as an output, and returns as an input."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 import onnx_ir as ir
@@ -27,17 +28,24 @@ from opfuse.custom_ops import _statistics as statistics
 from opfuse.custom_ops._statistics.labels import checked_labels, locate
 from opfuse.custom_ops.linear_cross_entropy_loss_grad import LINEAR_CROSS_ENTROPY_LOSS_GRAD, as_flags
 from opfuse.custom_ops.linear_online_max_sum import LINEAR_ONLINE_MAX_SUM, mask_and_column
+from opfuse.custom_ops.linear_row_statistics import LINEAR_ROW_STATISTICS
+from opfuse.custom_ops.linear_row_statistics_grad import LINEAR_ROW_STATISTICS_GRAD
 from opfuse.errors import OpfuseError
 from opfuse.sharding.layout import Exchange, Layout, Slice
 from opfuse.sharding.pieces import Pieces, input_axes, span_of, vocabulary_size
 
+# The statistics that each kind of head gives first.
+_HEADS = {
+    LINEAR_ONLINE_MAX_SUM.name: statistics.STATISTICS,
+    LINEAR_ROW_STATISTICS.name: statistics.ALL_STATISTICS,
+}
+_RANGE = "vocab_start_index", "vocab_end_index"
+# A column crosses ranks as a float32.
+_MOST_COLUMNS = 2**24
+
 
 def heads_of(model: ir.Model) -> list[FusedNode]:
-    return [
-        FusedNode.of(node)
-        for node in model.graph
-        if (node.domain, node.op_type) == (DOMAIN, LINEAR_ONLINE_MAX_SUM.name)
-    ]
+    return [FusedNode.of(node) for node in model.graph if node.domain == DOMAIN and node.op_type in _HEADS]
 
 
 def vocabulary_ranges(head: FusedNode, ranks: int) -> list[tuple[int, int]]:
@@ -84,32 +92,48 @@ class Splitter:
     def _scatter(self, whole: ir.Value, axis: int, piece: ir.Value) -> None:
         self._scattered[whole], self._pieces.built[whole, axis] = axis, piece
 
+    def _merged(self, head: FusedNode, of_ranks: list[ir.Value]) -> list[ir.Value]:
+        """The whole vocabulary's statistics. After the ranks' own, `of_ranks` may have their largest columns."""
+        b, which, arithmetic = self._b, _HEADS[head.operator.name], statistics.in_nodes(self._b)
+        ranges = vocabulary_ranges(head, self._ranks)
+        starts, ends = (b.constant([[each[side]] for each in ranges]) for side in (0, 1))
+        labels = b.cast(graphs.operand(head.node, 2), INT64)
+        is_owner = b.And(b.Not(b.Less(labels, starts)), b.Less(labels, ends))
+        merged = statistics.merged(arithmetic, of_ranks[: len(which)], is_owner, which)
+        for columns in of_ranks[len(which) :]:
+            classes = vocabulary_size(graphs.operand(head.node, 1), 0, self._ranks)
+            if classes > self._ranks * _MOST_COLUMNS:
+                raise OpfuseError(f"a rank can have at most {_MOST_COLUMNS} of the {classes} classes")
+            firsts = [
+                [ranges[0][0] + span_of(classes, rank, self._ranks).start] for rank in range(self._ranks)
+            ]
+            argmaxes = b.Add(b.cast(columns, INT64), b.constant(firsts))
+            merged.append(statistics.merged_argmax(arithmetic, of_ranks[0], argmaxes))
+        return merged
+
     def _split_head(self, head: FusedNode) -> None:
-        b, bias = self._b, head.inputs[3]
+        b, count = self._b, len(_HEADS[head.operator.name])
         hidden, weight, target = (graphs.operand(head.node, index) for index in range(3))
         if shape_of(target) is None:
             raise OpfuseError(f"the rank of the labels '{target.name}' is unknown; declare it in value_info")
-        ranges = vocabulary_ranges(head, self._ranks)
-        own = dict(zip(("vocab_start_index", "vocab_end_index"), ranges[self._rank], strict=True))
-        operands = hidden, self._pieces.of(weight), target, bias and self._pieces.of(bias)
-        local = b.fused(LINEAR_ONLINE_MAX_SUM, *operands, **{**head.attributes, **own})
-        count = len(statistics.STATISTICS)
-        stacked = b.Concat(*(b.unsqueeze(each, [0]) for each in local[:count]), axis=0)
+        start, end = vocabulary_ranges(head, self._ranks)[self._rank]
+        by_class = (each and self._pieces.of(each) for each in head.inputs[3:])
+        attributes = head.attributes | dict(zip(_RANGE, (start, end), strict=True))
+        local = b.fused(head.operator, hidden, self._pieces.of(weight), target, *by_class, **attributes)
+        has_argmax = head.operator is LINEAR_ROW_STATISTICS
+        sent = [*local[:count], *([b.cast(b.Sub(local[count], start), FLOAT32)] if has_argmax else [])]
+        stacked = b.Concat(*(b.unsqueeze(each, [0]) for each in sent), axis=0)
         gathered = self._exchange(head.node, "all_gather", "statistics", stacked)
-        of_ranks = [b.Gather(gathered, b.constant(index), axis=1) for index in range(count)]
-
-        starts, ends = (b.constant([[each[side]] for each in ranges]) for side in (0, 1))
-        labels = b.cast(target, INT64)
-        is_owner = b.And(b.Not(b.Less(labels, starts)), b.Less(labels, ends))
-        merged = statistics.merged(statistics.in_nodes(b), of_ranks, is_owner)
+        merged = self._merged(
+            head, [b.Gather(gathered, b.constant(index), axis=1) for index in range(len(sent))]
+        )
         # The sizes of what comes back are unknown to whoever reads the saved model, so they are measured.
         merged = [b.reshape(each, b.Shape(target), known_shape(target)) for each in merged]
-        whole_range = {name: head.attributes[name] for name in own}
-        self._replacement.update(
-            zip(head.node.outputs, [*merged, *mask_and_column(b, target, **whole_range)], strict=False)
-        )
-        for whole, piece in zip(head.node.outputs[5:], local[5:], strict=False):
-            self._scatter(whole, 1, piece)
+        if not has_argmax:
+            merged += mask_and_column(b, target, **{name: head.attributes[name] for name in _RANGE})
+            for whole, piece in zip(head.node.outputs[5:], local[5:], strict=False):
+                self._scatter(whole, 1, piece)
+        self._replacement.update(zip(head.node.outputs, merged, strict=False))
 
     def _split_gradient(self, fused: FusedNode) -> None:
         b, node, pieces = self._b, fused.node, self._pieces
@@ -120,6 +144,21 @@ class Splitter:
         mask = b.Or(as_flags(b, mask, grad), b.Not(owned))
         operands = mask, column, maximum, total, softmax and pieces.of(softmax, 1), bias and pieces.of(bias)
         local = b.fused(LINEAR_CROSS_ENTROPY_LOSS_GRAD, grad, hidden, pieces.of(weight), *operands)
+        self._join_gradients(node, local)
+
+    def _split_statistics_gradient(self, fused: FusedNode) -> None:
+        weight = graphs.operand(fused.node, 1)
+        span, (first, last) = self._pieces.span(weight), (fused.attributes[name] for name in _RANGE)
+        start, end = first + span.start, min(first + span.stop, last)
+        operands = [
+            self._pieces.of(each) if each and slot.name in ("weight", "bias", "class_weight") else each
+            for slot, each in zip(fused.operator.inputs, fused.inputs, strict=True)
+        ]
+        attributes = fused.attributes | dict(zip(_RANGE, (start, max(start, end)), strict=True))
+        self._join_gradients(fused.node, self._b.fused(fused.operator, *operands, **attributes))
+
+    def _join_gradients(self, node: ir.Node, local: Sequence[ir.Value]) -> None:
+        """Every rank has a term of the input's gradient, and a slice of the others."""
         if graphs.is_used(node.outputs[0]):
             self._replacement[node.outputs[0]] = self._summed(node, "input_grad", local[0])
         for whole, piece in zip(node.outputs[1:], local[1:], strict=False):
@@ -157,11 +196,13 @@ class Splitter:
 
     def split(self) -> Layout:
         nodes = list(self._graph)
+        splitters = dict.fromkeys(_HEADS, self._split_head) | {
+            LINEAR_CROSS_ENTROPY_LOSS_GRAD.name: self._split_gradient,
+            LINEAR_ROW_STATISTICS_GRAD.name: self._split_statistics_gradient,
+        }
         for node in nodes:
-            if (node.domain, node.op_type) == (DOMAIN, LINEAR_ONLINE_MAX_SUM.name):
-                self._split_head(FusedNode.of(node))
-            elif (node.domain, node.op_type) == (DOMAIN, LINEAR_CROSS_ENTROPY_LOSS_GRAD.name):
-                self._split_gradient(FusedNode.of(node))
+            if node.domain == DOMAIN and node.op_type in splitters:
+                splitters[node.op_type](FusedNode.of(node))
             else:
                 self._follow_scattered(node)
         sizes = {known_shape(value)[axis] for value, axis in self._pieces.roots}

@@ -14,7 +14,18 @@ import opfuse
 from opfuse.core.building import weights
 from opfuse.core.io.blobs import InMemory, Joined
 from sharded_cases import BIAS, CLASSES, FEED, HIDDEN, LABELS, LOSS, WEIGHT, expected, head, loss_of
-from support import BACKENDS, BF16, assert_close, attributes, fused_nodes, model, normal, python, run_stock
+from support import (
+    BACKENDS,
+    BF16,
+    assert_close,
+    attributes,
+    fused_nodes,
+    model,
+    normal,
+    python,
+    run_stock,
+    torch_gradients,
+)
 
 FLAT = np.array([-1])
 
@@ -45,6 +56,37 @@ def test_the_loss_and_gradients_in_either_order(tmp_path, ranks):
     for backend in BACKENDS:
         check(tmp_path / "b", FEED, expected(), backend=backend)
     check(tmp_path / "c", FEED, expected(), keep_loaded=False)
+
+
+def test_all_scores_of_a_soft_capped_head_and_their_gradients(tmp_path):
+    weight, bias = WEIGHT.copy(), BIAS.copy()
+    weight[:, 900], bias[[400, 900]] = weight[:, 400], 3  # a tie between two ranks
+    original = model(
+        f"""(float[B, S, 80] h) => (float[B, S, {CLASSES}] z) {{
+            p = MatMul(h, w) q = Add(p, c) d = Div(q, cap) t = Tanh(d) z = Mul(t, cap) }}""",
+        w=weight, c=bias, cap=np.float32(9),
+    )  # fmt: skip
+    hidden = HIDDEN.copy()
+    hidden[0, 0] = weight[:, 400]
+    feed = {"h": hidden, "labels": LABELS}
+    scored = opfuse.score(original, outputs="entropy,argmax,loss", verify=False).model
+    opfuse.shard(scored, tmp_path, 3)
+
+    def logits(h, w, c):
+        return 9 * torch.tanh((h @ w + c) / 9)
+
+    def entropy(*operands):
+        return torch.distributions.Categorical(logits=logits(*operands)).entropy()
+
+    arrays = {"h": hidden, "w": weight, "c": bias}
+    tensors = [torch.from_numpy(each).double() for each in arrays.values()]
+    want = {"entropy": entropy(*tensors).float().numpy(), "argmax": logits(*tensors).argmax(-1).numpy()}
+    want["loss"] = loss_of(logits(*tensors)).float().numpy()
+    assert want["argmax"][0, 0] == 400
+    want |= dict(zip(("h_grad", "w_grad", "c_grad"), torch_gradients(entropy, *arrays.values()), strict=True))
+    opfuse.grad(tmp_path, "entropy", "h,w,c").save(tmp_path)
+    check(tmp_path, feed, want)
+    assert not any(CLASSES in shape for shape in shapes(tmp_path / "rank1.onnx"))
 
 
 def test_each_rank_holds_only_its_slice(tmp_path):
