@@ -12,6 +12,7 @@ from opfuse.core.graph.facts import dtype_of, facts_of, known_shape, shape_of
 from opfuse.core.inference import stored_tensor
 from opfuse.core.patterns import Match, Pattern, Var, equality, op, rows, settings
 from opfuse.core.rules import Declined, Replacement, rule, without
+from opfuse.passes.support.caps import cap_of
 from opfuse.passes.support.heads import decline_if_quantised, statistics_of
 
 hidden, weight, bias = Var("hidden"), Var("weight"), Var("bias")
@@ -51,6 +52,15 @@ def _shared(b: Builder, values: Sequence[ir.Value]) -> ir.Value | None:
     return None
 
 
+def _can_follow(b: Builder, match: Match) -> bool:
+    steps = match.found["steps"]
+    moves = (move for step in steps for move in step.found.get("moves", ()))
+    cap = cap_of(moves, dtype_of(match.found["pieces"][0]["hidden"]))
+    return (
+        cap is not None and not (cap.softcap and b.for_chip) and not any("obstacle" in each for each in steps)
+    )
+
+
 @rule("chunked-head", statistics_of(op.Concat().named("joined")).having("pieces", _pieces, size=2))
 def join_pieces(match: Match, b: Builder) -> Replacement | Declined:
     """Products that are joined into a loss's logits become one, which lm-head can then fuse."""
@@ -61,7 +71,7 @@ def join_pieces(match: Match, b: Builder) -> Replacement | Declined:
     if declined := next(filter(None, (decline_if_quantised(each["weight"]) for each in pieces)), None):
         return declined
     is_output = any(value.is_graph_output() for node in match.nodes[1:] for value in node.outputs)
-    if is_output or any("obstacle" in step for step in match.found["steps"]):
+    if is_output or not _can_follow(b, match):
         return Declined(
             "the joined logits are an output, or pass through a node that a fused head cannot take"
         )

@@ -40,7 +40,7 @@ class Terms(NamedTuple):
 
 
 LOGITS, MAX, LOG_SUM, PREDICTED = Terms(logits=1), Terms(max=1), Terms(log_sum=1), Terms(predicted=1)
-_LOG_PROBABILITIES = LOGITS - MAX - LOG_SUM
+LOG_PROBABILITIES = LOGITS - MAX - LOG_SUM
 
 _LOG_OF_SUM = op.Log(through(views.carried, op.ReduceSum(rows("exponentials", op.Exp(rows("x"))), axes=ROW)))
 _REDUCTION = op.ReduceMax(rows("x"), axes=ROW) | op.ReduceLogSumExp(rows("x"), axes=ROW)
@@ -83,7 +83,7 @@ def _sum(node: ir.Node, left: Formula | None, right: Formula | None) -> Formula 
     return left and left.plus(right, -1 if node.op_type == "Sub" else 1)
 
 
-def _shifted_logits(rows: Rows, depth: int) -> Formula:
+def shifted_logits(rows: Rows, depth: int) -> Formula:
     """The rows as logits plus something per row, which no statistic minds."""
     formula = wide_formula(rows, depth)
     return formula if formula.terms.logits == 1 and not formula.pick else Formula(rows.origin())
@@ -94,7 +94,7 @@ def _sliced(rows: Rows, node: ir.Node, depth: int) -> Formula | None:
     if whole is None or rows.axis != len(rows.shape) - 1 or not whole.chosen_by(node) or depth > _MAX_DEPTH:
         return None
     inner = wide_formula(whole, depth + 1)
-    if inner.terms != _LOG_PROBABILITIES or inner.unsliced:
+    if inner.terms != LOG_PROBABILITIES or inner.unsliced:
         return None
     views_of_source = views.aliases(inner.source.value, views.moved)
     alike = (Rows(each, whole.axis) for each in views_of_source if shape_of(each) == whole.shape)
@@ -112,7 +112,7 @@ def _computed(rows: Rows, depth: int) -> Formula | None:
     if node.op_type == "LogSoftmax":
         if first is None or first != Rows.of(first.value, node.attributes.get_int("axis", -1)):
             return None
-        return replace(_shifted_logits(first, depth + 1), terms=_LOG_PROBABILITIES)
+        return replace(shifted_logits(first, depth + 1), terms=LOG_PROBABILITIES)
     if node.op_type == "Neg":
         inner = first and wide_formula(first, depth + 1)
         # Negated logits are just other logits.
@@ -200,7 +200,7 @@ def row_formula(value: ir.Value, depth: int = 0) -> Formula | None:
         case "Concat":
             return _joined(node, depth)
         case "ReduceMax" | "ReduceLogSumExp" if reduction := _REDUCTION.first(result):
-            formula = _shifted_logits(reduction.rows("x"), depth + 1)
+            formula = shifted_logits(reduction.rows("x"), depth + 1)
             own = MAX if node.op_type == "ReduceMax" else MAX + LOG_SUM
             return formula.reduced(result, formula.terms - LOGITS + own)
     if (pick := pick_of(node)) is None:

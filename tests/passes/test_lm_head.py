@@ -144,7 +144,7 @@ def test_sixteen_bits(backend, dtype, array_type):
     [
         (head("x = MatMul(h, w)", outputs=", float[B, S, 11] x"), "a graph output"),
         (head("x = MatMul(h, w) top = ArgMax(x)", outputs=", int64[1, S, 11] top"), "read by ArgMax"),
-        (head("p = MatMul(h, w) x = Tanh(p)"), "pass through Tanh"),
+        (head("p = MatMul(h, w) x = Sigmoid(p)"), "pass through Sigmoid"),
         (head("p = MatMul(h, w) n = Cast<to = 10>(p) x = Cast<to = 1>(n)"), "pass through Cast"),
         (head("p = MatMul(h, w) x = Add(p, p)"), "pass through Add"),
         (head("p = MatMul(h, w) x = Div(heat, p)"), "pass through Div"),

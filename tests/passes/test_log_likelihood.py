@@ -156,8 +156,8 @@ def test_a_shape_of_the_log_probabilities_does_not_need_them():
     [
         (graph(f"w = LogSoftmax(x) {PICK} y = Neg(p)", ", float[N, 7] w"), "needed in full"),
         (
-            graph(f"w = LogSoftmax(x) {PICK} a = ReduceMean<keepdims = 0>(w, last) y = Add(p, a)"),
-            "ReduceMean",
+            graph(f"w = LogSoftmax(x) {PICK} a = ReduceMin<keepdims = 0>(w, last) y = Add(p, a)"),
+            "ReduceMin",
         ),
         (graph(f"w = LogSoftmax(x) {PICK} y = Neg(p)", inputs="float[N, 7] x, int64[M] t"), "same rows"),
         (graph(f"w = LogSoftmax(x) {PICK} y = Neg(p)", inputs="double[N, 7] x, int64[N] t"), "float64"),

@@ -145,7 +145,7 @@ def test_a_head_in_chunks(body, heads, rows):
             "share neither",
         ),
         (
-            f"e = MatMul(h, left) f = MatMul(h, right) c = Concat<axis = 1>(e, f) x = Tanh(c) {WHOLE}",
+            f"e = MatMul(h, left) f = MatMul(h, right) c = Concat<axis = 1>(e, f) x = Sigmoid(c) {WHOLE}",
             "cannot take",
         ),
         (
@@ -154,7 +154,7 @@ def test_a_head_in_chunks(body, heads, rows):
             "plain linear layers",
         ),
     ],
-    ids=["overlapping chunks", "other weights", "soft cap", "a bias that widens"],
+    ids=["overlapping chunks", "other weights", "an activation", "a bias that widens"],
 )
 def test_chunks_that_would_cost_more_stay(body, reason):
     result = fuse(head(body), FEED)
