@@ -7,6 +7,13 @@
 
 namespace opfuse {
 
+using simd::kTileClasses;
+using simd::kTileTokens;
+
+struct Span {
+  int64_t first, count;
+};
+
 // input [tokens, depth], weight [classes, depth] and an optional bias [classes], checked and ready to multiply.
 class Head {
  public:
@@ -56,5 +63,11 @@ class Head {
   const Tensor weight_, bias_;
   const Scratch packed_;
 };
+
+// The tile's entry for one token's label, or null if another tile has it.
+inline float* entry_at(const simd::Tile& tile, int64_t first_class, int64_t token, int64_t label) {
+  const bool is_here = label >= first_class && label < first_class + tile.classes;
+  return is_here ? tile.logits + (label - first_class) * kTileTokens + token : nullptr;
+}
 
 }  // namespace opfuse

@@ -4,20 +4,15 @@
 
 #include <numeric>
 
+#include "_kernels/simd/loops.h"
 #include "_statistics/head.h"
 
 namespace opfuse {
 
-using simd::kTileClasses;
-using simd::kTileTokens;
-
+constexpr int64_t kBlockTokens = 12 * kTileTokens;
 constexpr int64_t kBlockClasses = 6 * kTileClasses;
 // Both products put the hidden size on the lanes, this much at a time.
 constexpr int64_t kStrip = kTileTokens;
-
-struct Span {
-  int64_t first, count;
-};
 
 // sums[rows][width] += left[rows][depth] * right[depth][width], in float32 tiles.
 class Product {
@@ -119,17 +114,40 @@ class Backward {
   Product to_input_, to_weight_;
 };
 
-// Turns a tile of logits into softmax * grad. The three arrays start at the tile's first token.
-inline void scale_softmax(const simd::Tile& tile, const float* max, const float* sum, const float* grad) {
-  float maxima[kTileTokens] = {}, factors[kTileTokens] = {};
-  for (int64_t token = 0; token < tile.tokens; ++token) maxima[token] = max[token], factors[token] = grad[token] / sum[token];
-  simd::statistics_loops().exponentiate(tile, maxima, factors);
+// Rounds the sums into the output, and clears them for the next block.
+inline void write_out(const Context& context, float* sums, const Tensor& output, int64_t first, int64_t count) {
+  context.parallel_for(output.present ? count : 0, 1 << 16, [&](int64_t begin, int64_t end) {
+    simd::loops_for<simd::VectorLoops>(output.dtype).narrow(sums + begin, output.at(first + begin), end - begin);
+    std::fill(sums + begin, sums + end, 0.0f);
+  });
 }
 
-// The tile's entry for one token's label, or null if another tile has it.
-inline float* entry_at(const simd::Tile& tile, int64_t first_class, int64_t token, int64_t label) {
-  const bool is_here = label >= first_class && label < first_class + tile.classes;
-  return is_here ? tile.logits + (label - first_class) * kTileTokens + token : nullptr;
+// Writes the node's three outputs: the gradients of a Head's input, weight and bias.
+inline void write_gradients(const Context& context, const Tensor& input, const Tensor& weight, const TileSource& source) {
+  const int64_t tokens = input.shape[0], depth = input.shape[1], all_classes = weight.shape[0];
+  // An output that the node leaves out is not computed.
+  const Tensor of_input = context.output(0, input.shape), of_weight = context.output(1, weight.shape),
+               of_bias = context.output(2, {all_classes});
+  for (const Tensor* output : {&of_input, &of_weight, &of_bias}) {
+    require(!output->present || output->dtype == input.dtype, "the gradients must have the dtype of input");
+  }
+
+  const int64_t most_classes = std::min(kBlockClasses, all_classes);
+  Backward backward(context, input, weight, std::min(kBlockTokens, tokens), of_input.present, of_weight.present);
+  std::vector<float> input_sums(of_input.present * input.size()), weight_sums(of_weight.present * most_classes * depth),
+      bias_sums(most_classes);
+
+  for (int64_t first_class = 0; first_class < all_classes; first_class += kBlockClasses) {
+    const Span classes{first_class, std::min(kBlockClasses, all_classes - first_class)};
+    for (int64_t first = 0; first < tokens; first += kBlockTokens) {
+      backward.add({first, std::min(kBlockTokens, tokens - first)}, classes, source,
+                   {of_input.present ? input_sums.data() + first * depth : nullptr,
+                    of_weight.present ? weight_sums.data() : nullptr, of_bias.present ? bias_sums.data() : nullptr});
+    }
+    write_out(context, weight_sums.data(), of_weight, first_class * depth, classes.count * depth);
+    write_out(context, bias_sums.data(), of_bias, first_class, classes.count);
+  }
+  write_out(context, input_sums.data(), of_input, 0, input.size());
 }
 
 }  // namespace opfuse

@@ -1,6 +1,5 @@
-// How logits add to a row's sums, and how the parts of a row merge. Every loop over logits follows these rules.
-//
-// A new sum is a field of Sums in loops.h, and one entry in each of for_each_sum, add_logits and add_part.
+// How logits add to a row's sums, and how the parts of a row merge. A plain loss's loops follow these rules.
+// Sums that it does not need belong in row_statistics/sums.h, where they do not slow it.
 #pragma once
 
 #include "_kernels/simd/exp.h"

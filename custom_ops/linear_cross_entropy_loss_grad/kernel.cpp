@@ -1,11 +1,15 @@
 // An LM head's gradients, from G = (softmax - one-hot) * grad. The logits are worked out again, tile by tile.
-#include "_kernels/simd/loops.h"
 #include "_statistics/head_gradient.h"
 
 namespace opfuse {
 namespace {
 
-constexpr int64_t kBlockTokens = 12 * kTileTokens;
+// Turns a tile of logits into softmax * grad. The three arrays start at the tile's first token.
+void scale_softmax(const simd::Tile& tile, const float* max, const float* sum, const float* grad) {
+  float maxima[kTileTokens] = {}, factors[kTileTokens] = {};
+  for (int64_t token = 0; token < tile.tokens; ++token) maxima[token] = max[token], factors[token] = grad[token] / sum[token];
+  simd::statistics_loops().exponentiate(tile, maxima, factors);
+}
 
 // G, tile by tile.
 class LogitGradients {
@@ -59,43 +63,12 @@ class LogitGradients {
   const Tensor grad_, mask_, target_, max_, sum_, softmax_;
 };
 
-// Rounds the sums into the output, and clears them for the next block.
-void write_out(const Context& context, float* sums, const Tensor& output, int64_t first, int64_t count) {
-  context.parallel_for(output.present ? count : 0, 1 << 16, [&](int64_t begin, int64_t end) {
-    simd::loops_for<simd::VectorLoops>(output.dtype).narrow(sums + begin, output.at(first + begin), end - begin);
-    std::fill(sums + begin, sums + end, 0.0f);
-  });
-}
-
 void compute(const Context& context) {
   const Tensor input = context.input(1), weight = context.input(2), bias = context.input(8);
   const Head head(context, input, weight, bias);
   const LogitGradients gradients(context, head);
-  // An output that the node leaves out is not computed.
-  const Tensor of_input = context.output(0, input.shape), of_weight = context.output(1, weight.shape),
-               of_bias = context.output(2, {head.classes});
-  for (const Tensor* output : {&of_input, &of_weight, &of_bias}) {
-    require(!output->present || output->dtype == input.dtype, "the gradients must have the dtype of input");
-  }
-
-  const int64_t depth = head.depth;
-  const int64_t most_classes = std::min(kBlockClasses, head.classes);
-  Backward backward(context, input, weight, std::min(kBlockTokens, head.tokens), of_input.present, of_weight.present);
-  std::vector<float> input_sums(of_input.present * input.size()), weight_sums(of_weight.present * most_classes * depth),
-      bias_sums(most_classes);
-  const TileSource source = [&](int64_t token, int64_t column, float* storage) { return gradients.tile(token, column, storage); };
-
-  for (int64_t first_class = 0; first_class < head.classes; first_class += kBlockClasses) {
-    const Span classes{first_class, std::min(kBlockClasses, head.classes - first_class)};
-    for (int64_t first = 0; first < head.tokens; first += kBlockTokens) {
-      backward.add({first, std::min(kBlockTokens, head.tokens - first)}, classes, source,
-                   {of_input.present ? input_sums.data() + first * depth : nullptr,
-                    of_weight.present ? weight_sums.data() : nullptr, of_bias.present ? bias_sums.data() : nullptr});
-    }
-    write_out(context, weight_sums.data(), of_weight, first_class * depth, classes.count * depth);
-    write_out(context, bias_sums.data(), of_bias, first_class, classes.count);
-  }
-  write_out(context, input_sums.data(), of_input, 0, input.size());
+  write_gradients(context, input, weight,
+                  [&](int64_t token, int64_t column, float* storage) { return gradients.tile(token, column, storage); });
 }
 
 Kernel make_kernel(const Attributes& attributes) {

@@ -178,6 +178,12 @@ LINEAR_CROSS_ENTROPY_STEP = register(
         in_cann=False,
         min_opset=11,
         example=example,
-        cases=(Case([(8,), (8, 3), (5, 3), (8,), (5,)]), Case([(8,), (8, 3), (5, 3), (8,)])),
+        cases=(
+            Case(
+                [(8,), (8, 3), (5, 3), (8,), (5,), (5,)],
+                {"scale": 0.5, "softcap": 2.0, "label_smoothing": 0.25, "z_loss": 0.125},
+            ),
+            Case([(8,), (8, 3), (5, 3), (8,)]),
+        ),
     )
 )

@@ -143,7 +143,6 @@ LINEAR_ROW_STATISTICS = register(
         compute=compute,
         bprop=bprop,
         built_in=True,
-        has_kernel=False,
         in_cann=False,
         min_opset=11,
         indices=indices,

@@ -147,7 +147,6 @@ LINEAR_ROW_STATISTICS_GRAD = register(
         body=body,
         compute=compute,
         built_in=True,
-        has_kernel=False,
         in_cann=False,
         min_opset=11,
         indices=indices,

@@ -170,7 +170,6 @@ ROW_STATISTICS = register(
         compute=compute,
         bprop=bprop,
         built_in=True,
-        has_kernel=False,
         in_cann=False,
         min_opset=11,
         indices=indices,

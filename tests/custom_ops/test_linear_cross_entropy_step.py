@@ -39,3 +39,30 @@ def test_the_library_refuses_a_short_operand(index):
     inputs[index] = inputs[index][:-1]
     with pytest.raises(Exception, match=r"must each have 5 rows|weight has 7 classes"):
         run_node("library", "LinearCrossEntropyStep", inputs, OUTPUTS)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("sizes", [(2, 3, 7), (390, 9, 800)])
+def test_every_option_means_what_it_does_in_pytorch(backend, sizes):
+    torch = pytest.importorskip("torch")
+    inputs = [*operands(*sizes), np.abs(normal(sizes[2], seed=3))]
+    grad, hidden, weight, target, bias, class_weight = (
+        torch.tensor(each, dtype=torch.float64, requires_grad=True) for each in inputs
+    )
+    logits = 3 * torch.tanh(2 * (hidden @ weight.T + bias) / 3)
+    loss = torch.nn.functional.cross_entropy(
+        logits, target.long(), class_weight.detach(), reduction="none", label_smoothing=0.25
+    )
+    loss = loss + 0.125 * logits.logsumexp(1) ** 2
+    expected = loss.detach(), *torch.autograd.grad(loss, (hidden, weight, bias), grad)
+    options = {"scale": 2.0, "softcap": 3.0, "label_smoothing": 0.25, "z_loss": 0.125}
+    results = run_node(backend, "LinearCrossEntropyStep", inputs, OUTPUTS, **options)
+    for got, want in zip(results, expected, strict=True):
+        assert_close(got, want.float().numpy())
+
+
+@pytest.mark.parametrize("backend", ["library", "python"])
+@pytest.mark.parametrize("name", ["label_smoothing", "z_loss", "softcap"])
+def test_a_negative_option_is_refused(backend, name):
+    with pytest.raises(Exception, match=f"{name} must be"):
+        run_node(backend, "LinearCrossEntropyStep", operands(5, 3, 7), OUTPUTS, **{name: -0.5})
