@@ -33,6 +33,21 @@ def test_a_head():
         np.testing.assert_allclose(got[-3:], want, rtol=1e-5)
 
 
+@pytest.mark.parametrize("op_type", ["RowStatistics", "LinearRowStatistics"])
+def test_all_statistics(op_type):
+    hidden, weight, target = normal(ROWS, 4), normal(CLASSES, 4), labels(CLASSES, ROWS)
+    last, inputs = hidden[-3:].astype(float) @ weight.T, [hidden, weight, target]
+    if op_type == "RowStatistics":
+        logits = np.zeros((ROWS, CLASSES), np.float16)
+        logits[-3:] = last
+        last, inputs = logits[-3:].astype(float), [logits, target]
+    shard = {"vocab_start_index": 0, "vocab_end_index": CLASSES}
+    results = run_node("native", op_type, inputs, [np.float32] * 6 + [np.int64], **shard)
+    for got, want in zip(results, statistics(last, target[-3:]), strict=False):
+        np.testing.assert_allclose(got[-3:], want, rtol=1e-5)
+    np.testing.assert_array_equal(results[-1][-3:], last.argmax(1))
+
+
 @pytest.mark.parametrize("queries", [1, 5])
 def test_attention_on_keys_beyond_the_limit(queries):
     """Keys and values are one array, whose last row is the only one that the queries like."""

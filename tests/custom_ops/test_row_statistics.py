@@ -196,6 +196,25 @@ def test_an_ignored_row_may_hold_nan(backend):
         np.testing.assert_array_equal(got, same)
 
 
+@pytest.mark.parametrize("op_type", NODES)
+def test_the_class_weights_gradient_beside_an_ignored_nan(op_type):
+    forward = model(
+        "(float[5, 3] x, float[7, 3] w, float[7] b, float[7] c, int64[5] y, bool[5] keep) => (float[5] out) {"
+        f"{NODES[op_type]} all = Sum(m, t, p, e, l, n) out = Where(keep, all, zero) }}",
+        zero=np.float32(0),
+    )
+    feed = {"x": normal(5, 3), "w": normal(7, 3), "b": normal(7), "c": normal(7), "y": labels(7, 5)}
+    feed["x"][0], feed["keep"] = np.nan, np.arange(5) > 0
+    _, of_x, of_b, of_c = opfuse.InferenceSession(opfuse.grad(forward, "out", ["x", "b", "c"]).model).run(
+        None, feed
+    )
+    z = feed["x"][1:] @ feed["w"].T + feed["b"]
+    np.testing.assert_allclose(of_c, (z - z.max(1, keepdims=True) + 1).sum(0), atol=1e-5)
+    assert not of_x[0].any()
+    # Only the maximum of each kept row moves when all logits do.
+    assert of_b.sum() == pytest.approx(4, abs=1e-5)
+
+
 CALLS = {
     "RowStatistics": ([normal(4, 7), labels(7, 4), normal(7)], OUTPUTS),
     "LinearRowStatistics": ([normal(4, 3), normal(7, 3), labels(7, 4), normal(7), normal(7)], OUTPUTS),
@@ -210,6 +229,13 @@ def test_the_library_refuses_each_short_operand(op_type):
         short = [*inputs[:index], operand[:-1], *inputs[index + 1 :]]
         with pytest.raises(Exception, match="has shape"):
             run_node("library", op_type, short, outputs, **whole(7))
+
+
+@pytest.mark.parametrize("op_type", CALLS)
+def test_the_library_refuses_narrow_class_weights(op_type):
+    (*inputs, weights), outputs = CALLS[op_type]
+    with pytest.raises(Exception, match="float16"):
+        run_node("library", op_type, [*inputs, weights.astype(np.float16)], outputs, **whole(7))
 
 
 @pytest.mark.parametrize("backend", ["library", "python"])
