@@ -84,11 +84,11 @@ def _predicted(b: Builder, match: Match, maximum: ir.Value, cap: Cap) -> ir.Valu
 def reuse_statistics(match: Match, b: Builder) -> Replacement | Declined:
     """A logsumexp, a maximum, a second loss or other statistics of a fused loss's logits share its pass."""
     cover: Cover = match.found["cover"]
-    outputs, first = cover.node.outputs, Request.of(cover.node)
+    outputs, first, ruler = cover.node.outputs, Request.of(cover.node), cover.ruler(b)
     if "target" not in match:
         is_max = match.root.op_type == "ReduceMax"
         vector = outputs[MAXIMUM] if is_max else b.Add(b.Log(outputs[TOTAL]), outputs[MAXIMUM])
-        return in_place_of(b, Ruler(b, match["logits"]), {match.result: cover.chosen(b, vector)})
+        return in_place_of(b, Ruler(b, match["logits"]), {match.result: cover.chosen(b, ruler, vector)})
 
     own, replacement = Request.of(match.root), {}
     joined = _joined(first, own, not cover.choices)
@@ -99,10 +99,7 @@ def reuse_statistics(match: Match, b: Builder) -> Replacement | Declined:
     has_target = (
         not cover.choices and first.end == WHOLE_VOCABULARY and equality.same(joined.target, own.target)
     )
-    for index in sorted(own.wanted):
-        if index == PREDICTED and not has_target:
-            new = _predicted(b, match, cover.chosen(b, outputs[MAXIMUM]), own.cap)
-        else:
-            new = cover.chosen(b, outputs[index])
-        replacement[match.root.outputs[index]] = new
-    return replacement
+    found = {index: cover.chosen(b, ruler, outputs[index]) for index in sorted({MAXIMUM, *own.wanted})}
+    if PREDICTED in found and not has_target:
+        found[PREDICTED] = _predicted(b, match, found[MAXIMUM], own.cap)
+    return replacement | {match.root.outputs[index]: found[index] for index in sorted(own.wanted)}

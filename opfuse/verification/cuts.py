@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from opfuse.core import io
 from opfuse.core.graph import graphs
-from opfuse.core.graph.facts import dtype_of, facts_of
+from opfuse.core.graph.facts import LABEL_TYPES, dtype_of, facts_of
 from opfuse.core.inference.declarations import declare
 from opfuse.core.inference.engine import RANDOM_OPS
 from opfuse.core.operators.operator import DOMAIN
@@ -66,6 +66,21 @@ def _between(value: ir.Value, others: Collection[ir.Value]) -> list[ir.Value]:
     return []
 
 
+def _sharing_labels(diff: Diff, site: ir.Value) -> list[ir.Value]:
+    """The sites behind any fused node of this one that takes labels, which may be those of another loss."""
+    nodes, _ = _cone([site], lambda value: value in diff.twins)
+    fused = (node for node in nodes if node.domain == DOMAIN and node.op_type != "Elementwise")
+    labelled = (node for node in fused if any(dtype_of(each) in LABEL_TYPES for each in _operands(node)))
+    reached = dict.fromkeys(value for node in labelled for value in node.outputs)
+    pending = list(reached)
+    for value in pending:
+        later = () if value in diff.twins else (each for node in value.consumers() for each in node.outputs)
+        fresh = [each for each in later if each.graph is site.graph and each not in reached]
+        reached.update(dict.fromkeys(fresh))
+        pending.extend(fresh)
+    return [each for each in reached if each in diff.twins]
+
+
 class Cut:
     """Both versions of a site, from the values that they share."""
 
@@ -75,7 +90,8 @@ class Cut:
         # inputs that do not fit together.
         node = site.producer()
         self.is_expression = node is not None and (node.domain, node.op_type) == (DOMAIN, "Elementwise")
-        others = node.outputs if node is not None and node.domain == DOMAIN else ()
+        own = node.outputs if node is not None and node.domain == DOMAIN else ()
+        others = dict.fromkeys([*own, *_sharing_labels(diff, site)])
         self._siblings = [diff.twins[each] for each in others if each is not site and each in diff.twins]
         # The original's values that stay inside: one version may read what the other works out itself.
         inside = set(self._siblings)

@@ -1,6 +1,7 @@
 """Inputs for a model that came without any."""
 
 import functools
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -21,6 +22,8 @@ Feed: TypeAlias = Mapping[str, Any]
 
 _WORDS = "a", "the", "Word", "naïve", "42"
 _SEQUENCE_LENGTH = 2
+# How PyTorch's dynamo exporter names the size of a slice: "seq - 1".
+_SHIFTED_NAME = re.compile(r"(\w+) ([+-]) ([0-9]{1,3})")
 # Small enough for an epsilon to show, and large enough for a limit such as ReLU6's.
 _FACTORS = 2.0**-8, 8.0
 
@@ -81,6 +84,9 @@ class _Sizes:
         ]
 
     def _choose(self, axis: int, dim: dims.Dim) -> int:
+        if shifted := _SHIFTED_NAME.fullmatch(dims.name_of(dim) or ""):
+            base = self._choose(axis, dims.named(shifted[1]))
+            return self._chosen.setdefault(dim, base + int(shifted[2] + shifted[3]))
         size = self._trial.size
         if self._trial.uneven:
             size += len(self._chosen) % 3

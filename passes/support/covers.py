@@ -28,15 +28,18 @@ class Cover:
     # The results of the nodes that choose the covered rows, each with the rows that it reads.
     choices: Sequence[tuple[ir.Value, Rows]] = ()
 
-    def chosen(self, b: Builder, vector: ir.Value) -> ir.Value:
+    def ruler(self, b: Builder) -> Ruler:
+        return Ruler(b, self.grid.value, *(whole.value for _, whole in self.choices))
+
+    def chosen(self, b: Builder, ruler: Ruler, vector: ir.Value) -> ir.Value:
         """The covered rows' part of one number per row."""
         for index, (result, whole) in enumerate(self.choices):
             node = result.producer()
             assert node is not None
             if index == 0:
-                vector = Ruler(b, self.grid.origin().value).reshape(vector, self.grid.column_shape)
+                vector = ruler.reshape(vector, self.grid.column_shape)
             elif whole.value is not self.choices[index - 1][0]:
-                vector = Ruler(b, whole.value).reshape(vector, whole.column_shape)
+                vector = ruler.reshape(vector, whole.column_shape)
             attributes = {name: each.value for name, each in node.attributes.items()}
             parts = b.node("", node.op_type, [vector, *node.inputs[1:]], attributes, len(node.outputs))
             vector = parts.outputs[result.index() or 0]

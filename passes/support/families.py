@@ -7,6 +7,7 @@ import onnx_ir as ir
 from opfuse.core.graph import graphs
 from opfuse.core.patterns import views
 from opfuse.core.rules.readers import surviving_reader
+from opfuse.custom_ops._statistics.cap import Cap
 from opfuse.passes.support.covers import covers_of
 from opfuse.passes.support.formulas import Formula
 from opfuse.passes.support.heads import decline_unless_linear, downstream, head_of
@@ -96,8 +97,7 @@ def _frees_a_head(root: ir.Node, family: Family) -> bool:
         return False
     logits = downstream(head["product"])
     readers = {node for value in logits for node in value.consumers()}
-    is_large = summary.kind is not Kind.SUM and summary.rows.classes >= _VOCABULARY
-    if not is_large and not any(map(is_statistics, readers)):
+    if summary.rows.classes < _VOCABULARY and not any(map(is_statistics, readers)):
         return False
     going = [*filter(_is_shared, readers), *family.summaries]
     return not surviving_reader(
@@ -118,5 +118,8 @@ def family_of(root: ir.Node) -> Family | None:
     replaced = {value for node in (*family.summaries, *family.losses) for value in node.outputs}
     if formula.wide and surviving_reader(family.wide, replaced, ignore_shapes=True):
         return None
-    rides_along = any(not Request.of(each.node).is_plain for each in covers_of(formula.source))
+    beside = [Request.of(each.node) for each in covers_of(formula.source)]
+    if summary.kind is Kind.SUM and not beside and not family.losses:
+        return None  # any other mean, such as a normalisation's
+    rides_along = any(not each.is_plain and each.cap == Cap() for each in beside)
     return family if family.losses or rides_along or _frees_a_head(root, family) else None

@@ -8,7 +8,7 @@ from opfuse.core.building import weights
 from opfuse.core.building.builder import Builder
 from opfuse.core.building.sizes import Ruler
 from opfuse.core.graph import graphs
-from opfuse.core.graph.facts import FLOAT32, dtype_of, facts_of, known_shape
+from opfuse.core.graph.facts import FLOAT32, Facts, dtype_of, facts_of, known_shape, set_facts, shape_of
 from opfuse.core.inference import stored_tensor
 from opfuse.core.inference.call import Call
 from opfuse.core.patterns import Match, Rows, views
@@ -96,6 +96,9 @@ class Head:
                 "", node.op_type, operands, attributes, len(node.outputs)
             ).outputs
         self.hidden = self._selected[node][step["after"].index() or 0]
+        if (chosen := shape_of(step["after"])) is not None:
+            # An exporter may have names of its own for these sizes, such as "seq - 1".
+            set_facts(self.hidden, Facts(dtype_of(self.hidden), (*chosen[:-1], shape[-1])))
         return True
 
     def logit(self, weight: ir.Value, labels: ir.Value) -> ir.Value:
