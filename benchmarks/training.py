@@ -17,9 +17,15 @@ from opfuse.models import sites
 from opfuse.runtime.runner import interleaved_seconds, quiet_options
 
 PEERS = ("torch eager", "torch.compile", "opfuse.torch", "opfuse grad, in ONNX Runtime")
+SMOOTHING, SOFTCAP, Z_LOSS = 0.1, 30.0, 1e-4
+# Each case's title, its default sizes, and its peers.
+CASES = {
+    "plain": ("Forward and backward", [2048, 768, 50257], PEERS),
+    "options": ("With smoothing, soft cap and z-loss", [1024, 768, 50257], PEERS[:3]),
+}
 
 
-def step(peer: str, model: Path, sizes: list[int], threads: int) -> Callable[[], Any]:
+def step(case: str, peer: str, model: Path, sizes: list[int], threads: int) -> Callable[[], Any]:
     """A job that gives the loss, and the gradients of the input and of the [vocabulary, hidden] weight."""
     rows, hidden, vocabulary = sizes
     random = np.random.default_rng(0)
@@ -41,8 +47,19 @@ def step(peer: str, model: Path, sizes: list[int], threads: int) -> Callable[[],
     def plain(x: Any, weight: Any, target: Any) -> Any:
         return torch.nn.functional.cross_entropy(torch.nn.functional.linear(x, weight), target)
 
-    function = opfuse.torch.linear_cross_entropy if peer == "opfuse.torch" else plain
-    function = torch.compile(plain) if peer == "torch.compile" else function
+    def with_options(x: Any, weight: Any, target: Any) -> Any:
+        logits = SOFTCAP * torch.tanh(torch.nn.functional.linear(x, weight) / SOFTCAP)
+        loss = torch.nn.functional.cross_entropy(logits, target, label_smoothing=SMOOTHING)
+        return loss + Z_LOSS * logits.logsumexp(-1).square().mean()
+
+    function: Any = plain if case == "plain" else with_options
+    if peer == "torch.compile":
+        function = torch.compile(function)
+    if peer == "opfuse.torch":
+        options = (
+            {} if case == "plain" else {"label_smoothing": SMOOTHING, "softcap": SOFTCAP, "z_loss": Z_LOSS}
+        )
+        function = partial(opfuse.torch.linear_cross_entropy, **options)
 
     def job() -> Any:
         loss = function(*leaves, target)
@@ -51,36 +68,44 @@ def step(peer: str, model: Path, sizes: list[int], threads: int) -> Callable[[],
     return job
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--sizes", type=int, nargs=3, default=[2048, 768, 50257], help="tokens, hidden, vocabulary"
-    )
-    parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--alone", nargs=2, help=argparse.SUPPRESS)
-    arguments = parser.parse_args()
-    if arguments.alone:
-        job = step(*arguments.alone, arguments.sizes, arguments.threads)
-        for _ in range(2):
-            job()
-        return
+def compare(case: str, sizes: list[int], threads: int) -> None:
+    title, _, peers = CASES[case]
     with tempfile.TemporaryDirectory() as folder:
         model = Path(folder, "grad.onnx")
-        fused = opfuse.optimize(sites.head_with_given_weight(*arguments.sizes[1:]), verify=False).model
-        onnx.save(opfuse.grad(fused, "loss", ["hidden", "weight"]).model, model)
-        commands = {peer: (__file__, *sys.argv[1:], "--alone", peer, model) for peer in PEERS}
+        if PEERS[-1] in peers:
+            fused = opfuse.optimize(sites.head_with_given_weight(*sizes[1:]), verify=False).model
+            onnx.save(opfuse.grad(fused, "loss", ["hidden", "weight"]).model, model)
+        commands = {peer: (__file__, *sys.argv[1:], "--alone", peer, model) for peer in peers}
         peaks = {peer: peak for peer, (_, peak) in measure_processes(commands, 1).items()}
         keep_the_heap_warm()
-        jobs = {peer: step(peer, model, arguments.sizes, arguments.threads) for peer in PEERS}
+        jobs = {peer: step(case, peer, model, sizes, threads) for peer in peers}
     expected = jobs[PEERS[0]]()
-    for peer in PEERS[2:]:
+    for peer in peers[2:]:
         for got, want in zip(jobs[peer](), expected, strict=True):
             np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-5 * abs(want).max())
     times = interleaved_seconds(jobs)
-    print_heading(["Forward and backward", "ms", "Speed", "Peak memory, MiB"], arguments.threads)
-    for peer in PEERS:
+    print_heading([title, "ms", "Speed", "Peak memory, MiB"], threads)
+    for peer in peers:
         speed, share = times[PEERS[0]] / times[peer], peaks[peer] / peaks[PEERS[0]]
         print_row([peer, milliseconds(times[peer]), f"{speed:.2f}x", f"{peaks[peer]:.0f} ({share:.0%})"])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--case", choices=CASES, default="plain", help="options: smoothing, soft cap and z-loss"
+    )
+    parser.add_argument("--sizes", type=int, nargs=3, help="tokens, hidden, vocabulary")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--alone", nargs=2, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    sizes = arguments.sizes or CASES[arguments.case][1]
+    if arguments.alone:
+        job = step(arguments.case, *arguments.alone, sizes, arguments.threads)
+        for _ in range(2):
+            job()
+    else:
+        compare(arguments.case, sizes, arguments.threads)
 
 
 if __name__ == "__main__":
