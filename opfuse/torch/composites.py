@@ -9,16 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opfuse.custom_ops.cross_entropy_loss import CROSS_ENTROPY_LOSS
-from opfuse.custom_ops.linear_online_max_sum import LINEAR_ONLINE_MAX_SUM
-from opfuse.custom_ops.online_max_sum import ONLINE_MAX_SUM
 from opfuse.custom_ops.scale import SCALE
 from opfuse.errors import OpfuseError
-from opfuse.torch import primitives
+from opfuse.torch import exported, primitives, statistics
 from opfuse.torch.kernels import export
+from opfuse.torch.options import Options, scale_and_cap
 
 
-def _require_supported(*tensors: Tensor | None) -> None:
+def require_supported(*tensors: Tensor | None) -> None:
     """PyTorch would answer these two with uninitialised memory and with zeros."""
     if len(devices := {str(each.device) for each in tensors if each is not None}) > 1:
         raise OpfuseError(f"the tensors must all be on the CPU, not on {' and '.join(sorted(devices))}")
@@ -34,7 +32,7 @@ def scale(
     num_axes: int = 1,
     scale_from_blob: bool = True,
 ) -> Tensor:
-    _require_supported(x, scale, bias)
+    require_supported(x, scale, bias)
     window = axis, num_axes, scale_from_blob
     operands = [each for each in (x, scale, bias) if each is not None]
     if not torch.is_autocast_enabled("cpu") or not all(each.is_floating_point() for each in operands):
@@ -58,70 +56,39 @@ def _scale_of_one_dtype(
     return primitives.scale(x, scale, bias, axis, num_axes, scale_from_blob)
 
 
-def as_rows(rows: Tensor, target: Tensor, ignore_index: int, reduction: str) -> tuple[Tensor, Tensor, Tensor]:
-    """A matrix, its labels with 0 for the ignored ones, and which rows are kept."""
-    if reduction not in ("mean", "sum", "none"):
-        raise OpfuseError(f"the reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
-    if target.dtype not in (torch.int64, torch.int32):
-        raise OpfuseError(f"the target must hold class indices as int64 or int32, not {target.dtype}")
-    if not torch.jit.is_tracing() and (rows.dim() == 0 or rows.shape[:-1] != target.shape):
-        raise OpfuseError(
-            f"a target of shape {list(target.shape)} does not fit {list(rows.shape)}: "
-            "it needs every axis but the last, which holds the classes or the hidden size"
-        )
-    labels = target.reshape(-1)
-    ignored = labels == ignore_index
-    return rows.flatten(0, -2) if rows.dim() > 1 else rows[None], labels.masked_fill(ignored, 0), ~ignored
-
-
-def reduced(total: Tensor, kept: Tensor, reduction: str) -> Tensor:
-    return total / kept.float().sum() if reduction == "mean" else total
-
-
-def reduced_rows(losses: Tensor, kept: Tensor, target: Tensor, reduction: str) -> Tensor:
-    losses = torch.where(kept, losses, 0.0)
-    return losses.reshape(target.shape) if reduction == "none" else reduced(losses.sum(), kept, reduction)
-
-
-def labelled(
-    losses_for: Callable[[Tensor, Tensor], Tensor],
-    rows: Tensor,
-    target: Tensor,
-    ignore_index: int,
-    reduction: str,
-) -> Tensor:
-    """PyTorch's label conventions around a function from a matrix and a vector of labels to each row's loss."""
-    matrix, labels, kept = as_rows(rows, target, ignore_index, reduction)
-    return reduced_rows(losses_for(matrix, labels), kept, target, reduction)
-
-
-def _exported_loss(statistics: Sequence[Tensor]) -> Tensor:
-    return export(CROSS_ENTROPY_LOSS, statistics[:3], [(torch.float32, statistics[0].shape)])[0]
+def size_of(tensor: Tensor, axis: int) -> int:
+    """The TorchScript tracer would give a tensor."""
+    size: int = tensor.shape[axis]
+    return int(size) if torch.jit.is_tracing() else size
 
 
 def cross_entropy(
-    logits: Tensor, target: Tensor, ignore_index: int = -100, reduction: str = "mean"
+    logits: Tensor,
+    target: Tensor,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
+    class_weight: Tensor | None = None,
+    shift: bool = False,
 ) -> Tensor:
-    _require_supported(logits, target)
+    options = Options(ignore_index, reduction, label_smoothing, softcap, z_loss, class_weight, shift)
+    require_supported(logits, target, class_weight)
+    matrix, labels, kept = options.as_rows(logits, target)
+    if options.is_plain:
+        losses = _either(primitives.row_losses, exported.row_losses)(matrix, labels)[0]
+    else:
+        classes = size_of(matrix, 1)
+        of_rows = _either(statistics.row_statistics, exported.row_statistics)(
+            matrix, labels, options.weights_for(classes), *scale_and_cap(softcap)
+        )
+        losses = statistics.losses_from(of_rows, labels, classes, options)
+    return options.reduced_rows(losses, labels, kept, target)
 
-    def losses_for(matrix: Tensor, labels: Tensor) -> Tensor:
-        if torch.onnx.is_in_onnx_export():
-            return _exported_loss(
-                export(ONLINE_MAX_SUM, [matrix, labels], [(torch.float32, labels.shape)] * 3)
-            )
-        return primitives.row_losses(matrix, labels)[0]
 
-    return labelled(losses_for, logits, target, ignore_index, reduction)
-
-
-def _exported_head(input: Tensor, weight: Tensor, labels: Tensor, bias: Tensor | None) -> Tensor:
-    classes, rows = int(weight.shape[0]), labels.shape[0]
-    # As `checked_labels` does: a label out of range fails in the Gather.
-    wrapped = labels % classes
-    labels = wrapped + torch.zeros(1, dtype=labels.dtype).index_select(0, (labels - wrapped) // classes)
-    results = [*[(torch.float32, [rows])] * 3, (torch.uint8, [(rows + 7) // 8]), (labels.dtype, [rows])]
-    shard = {"vocab_start_index": 0, "vocab_end_index": classes}
-    return _exported_loss(export(LINEAR_ONLINE_MAX_SUM, [input, weight, labels, bias], results, **shard))
+def _either(to_run: Callable[..., Any], to_export: Callable[..., Any]) -> Callable[..., Any]:
+    return to_export if torch.onnx.is_in_onnx_export() else to_run
 
 
 def autocast(*tensors: Tensor | None) -> list[Any]:
@@ -139,20 +106,47 @@ def linear_cross_entropy(
     bias: Tensor | None = None,
     ignore_index: int = -100,
     reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
+    class_weight: Tensor | None = None,
+    shift: bool = False,
 ) -> Tensor:
-    _require_supported(input, weight, target, bias)
+    options = Options(ignore_index, reduction, label_smoothing, softcap, z_loss, class_weight, shift)
+    require_supported(input, weight, target, bias, class_weight)
     input, weight, bias = autocast(input, weight, bias)
+    matrix, labels, kept = options.as_rows(input, target)
+    if options.is_plain:
+        losses = _either(primitives.head_losses, exported.head_losses)(matrix, weight, labels, bias)[0]
+    else:
+        classes = size_of(weight, 0)
+        of_rows = _either(statistics.head_statistics, exported.head_statistics)(
+            matrix, weight, labels, bias, options.weights_for(classes), *scale_and_cap(softcap)
+        )
+        losses = statistics.losses_from(of_rows, labels, classes, options)
+    return options.reduced_rows(losses, labels, kept, target)
 
-    def losses_for(matrix: Tensor, labels: Tensor) -> Tensor:
-        if torch.onnx.is_in_onnx_export():
-            return _exported_head(matrix, weight, labels, bias)
-        return primitives.head_losses(matrix, weight, labels, bias)[0]
 
-    return labelled(losses_for, input, target, ignore_index, reduction)
+def linear_token_statistics(
+    input: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    bias: Tensor | None = None,
+    softcap: float | None = None,
+    ignore_index: int = -100,
+    temperature: float = 1.0,
+) -> tuple[Tensor, Tensor, Tensor]:
+    require_supported(input, weight, target, bias)
+    input, weight, bias = autocast(input, weight, bias)
+    matrix, labels, kept = Options(ignore_index).as_rows(input, target)
+    of_rows = _either(statistics.head_statistics, exported.head_statistics)(
+        matrix, weight, labels, bias, None, *scale_and_cap(softcap, temperature)
+    )
+    return statistics.tokens_from(of_rows, kept, target)
 
 
-_FUNCTIONS: dict[str, Callable[..., Tensor]] = {
-    each.__name__: each for each in (scale, cross_entropy, linear_cross_entropy)
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    each.__name__: each for each in (scale, cross_entropy, linear_cross_entropy, linear_token_statistics)
 }
 _library = torch.library.Library("opfuse", "FRAGMENT")
 for _name, _function in _FUNCTIONS.items():
@@ -160,6 +154,6 @@ for _name, _function in _FUNCTIONS.items():
     _library.impl(_name, _function, "CompositeImplicitAutograd")
 
 
-def entry(name: str) -> Callable[..., Tensor]:
+def entry(name: str) -> Callable[..., Any]:
     """The TorchScript tracer would record the operator whole, and its exporter could not look inside."""
     return _FUNCTIONS[name] if torch.jit.is_tracing() else getattr(torch.ops.opfuse, name)

@@ -127,12 +127,16 @@ def _head_backward(
     outside = (target < 0) | (target >= len(weight))
     operands = grad, input, weight, outside, target.masked_fill(outside, 0), maximum, total, None, bias
     results = run(LINEAR_CROSS_ENTROPY_LOSS_GRAD, *operands, skip=[i for i in range(3) if not wanted[i]])
+    return three_gradients(results, input)
+
+
+def three_gradients(results: list[Any], input: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     results += [None] * (3 - len(results))  # without a bias there are two
     of_input, of_weight, of_bias = (input.new_empty(0) if each is None else each for each in results)
     return of_input, of_weight, of_bias
 
 
-def _head_backward_shapes(_: Tensor, input: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+def head_backward_shapes(_: Tensor, input: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     shapes, wanted = (input.shape, weight.shape, weight.shape[:1]), rest[-1]
     return tuple(
         input.new_empty(shape if is_wanted else 0) for shape, is_wanted in zip(shapes, wanted, strict=True)
@@ -147,7 +151,7 @@ def head_gradients(needs: Sequence[bool], grad: Tensor, *saved: Tensor | None) -
 
 
 head_losses = define(_head_losses, _three_vectors)
-head_backward = define(_head_backward, _head_backward_shapes)
+head_backward = define(_head_backward, head_backward_shapes)
 head_losses.register_autograd(
     lambda ctx, grad, *_: tuple(head_gradients(ctx.needs_input_grad, grad, *ctx.saved_tensors)),
     setup_context=_keep_operands_and_statistics,

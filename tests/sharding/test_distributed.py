@@ -237,6 +237,40 @@ for message, arguments in {
 }.items():
     with pytest.raises(opfuse.OpfuseError, match=message):
         linear_cross_entropy(*arguments, process_group=group)
+
+weights = torch.linspace(0.5, 2, 1103)
+options = {"label_smoothing": 0.1, "softcap": 3.0, "z_loss": 0.01, "class_weight": weights, "shift": True}
+whole = [torch.tensor(each, dtype=torch.float64, requires_grad=True) for each in (HIDDEN, WEIGHT.T, BIAS)]
+logits = 3 * torch.tanh(torch.nn.functional.linear(*whole) / 3)
+
+def assert_shared(got, want):
+    of_h, of_w, of_c = torch.autograd.grad(want, whole, retain_graph=True)
+    results = got.detach(), *torch.autograd.grad(got, (h, w, c))
+    for result, each in zip(results, (want.detach(), of_h, of_w[own], of_c[own]), strict=True):
+        assert_close(result.numpy(), each.float().numpy())
+    bits = [None] * 3
+    torch.distributed.all_gather_object(bits, [each.numpy().tobytes() for each in results[:2]])
+    assert bits[0] == bits[1] == bits[2]
+
+rows, labels = logits[..., :-1, :].flatten(0, -2), target[..., 1:].flatten()
+smoothed = torch.nn.functional.cross_entropy(rows, labels, weights.double(), label_smoothing=0.1)
+z = 0.01 * rows[labels >= 0].logsumexp(-1).square().sum() / weights[labels[labels >= 0]].sum()
+for function in linear_cross_entropy, torch.compile(linear_cross_entropy, backend="aot_eager"):
+    assert_shared(function(h, w, target, c, process_group=group, **options), smoothed + z)
+tokens = opfuse.torch.linear_token_statistics(h, w, target, c, 3.0, temperature=0.5, process_group=group)
+policy = torch.distributions.Categorical(logits=logits / 0.5)
+assert torch.equal(tokens.argmax, logits.argmax(-1))
+log_prob = policy.log_prob(target.clamp(min=0)) * (target >= 0)
+assert_shared((tokens.log_prob + 2 * tokens.entropy).mean(), (log_prob + 2 * policy.entropy()).mean())
+assert not opfuse.torch.linear_token_statistics(h, w * 0, target, process_group=group).argmax.any()
+for message, wrong in {
+    "rank 1: label_smoothing": {"label_smoothing": 2.0 * (rank == 1)},
+    "different options": {"z_loss": 0.1 * rank},
+    "have different options": {"class_weight": weights + rank},
+    "all 1103 classes": {"class_weight": weights[own]},
+}.items():
+    with pytest.raises(opfuse.OpfuseError, match=message):
+        linear_cross_entropy(h, w, target, process_group=group, **wrong)
 torch.distributed.destroy_process_group()
 """
 
