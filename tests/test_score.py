@@ -183,3 +183,19 @@ def test_the_manuals_examples_give_pytorchs_perplexity(cli):
     ids = torch.from_numpy(names["ids"])
     assert names["perplexity"] == pytest.approx(module(ids, ids).exp().item(), rel=1e-5)
     assert names["ranking"][0] == " Paris"
+
+
+def test_verification_accepts_either_of_two_tied_classes_and_no_third():
+    head = WEIGHTS["head"].copy()
+    head[:, 1::2] = head[:, ::2] * np.float32(1 + 2**-23)
+    graph = "(float[N, 8] h) => (int64[N] y) { p = MatMul(h, w) y = ArgMax<axis = 1, keepdims = 0>(p) }"
+
+    def fused_with(weight):
+        """Reads the same stored weight, so that the site can be cut out."""
+        text = graph.replace("p = MatMul(h, w)", "v = Gather<axis = 1>(w, order) p = MatMul(h, v)")
+        return model(text, w=head, order=weight)
+
+    original = model(graph, w=head)
+    assert opfuse.verify(original, fused_with(np.arange(V) ^ 1)).status == "passed"
+    with pytest.raises(opfuse.CheckFailedError):
+        opfuse.verify(original, fused_with(np.arange(V) ^ 2))

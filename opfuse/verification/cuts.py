@@ -116,9 +116,10 @@ class Cut:
                 break
             inside |= more
 
-    def before(self, original: ir.Model) -> io.Serialized:
-        """The site's result is the first output."""
-        return _as_model(original, [self.twin, *self._siblings], *self.with_siblings)
+    def before(self, original: ir.Model, *inner: ir.Value) -> io.Serialized:
+        """The site's result is the first output. The `inner` values come last."""
+        results = dict.fromkeys([self.twin, *self._siblings, *inner])
+        return _as_model(original, results, *self.with_siblings)
 
     def after(self, fused: ir.Model) -> io.Serialized:
         return _as_model(fused, [self.site], *self.new)

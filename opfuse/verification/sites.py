@@ -10,11 +10,11 @@ from onnx.reference import ReferenceEvaluator
 
 from opfuse.core import io, progress
 from opfuse.core.graph import graphs
-from opfuse.core.graph.facts import Facts
+from opfuse.core.graph.facts import FLOAT32, Facts
 from opfuse.core.io import protos
 from opfuse.errors import CheckFailedError, OpfuseError
 from opfuse.runtime.runner import RunError, Runner
-from opfuse.verification import expressions, samples
+from opfuse.verification import expressions, samples, ties
 from opfuse.verification.comparison import TOLERANCES, Tolerance, compare, narrowest, rounding_step
 from opfuse.verification.cuts import Cut
 from opfuse.verification.diff import site_name
@@ -28,6 +28,8 @@ from opfuse.verification.sensitivity import slack_of
 _LAST_BITS = 4
 # The sites' inputs from one run are held at once. Beyond this, no further run is added.
 _MOST_REAL_BYTES = 1 << 28
+# These take the logarithm of a sum near 1, so their error is a last bit of 1, however small the result.
+_LOGS_OF_SUMS = {"LogSoftmax"}, {"ReduceLogSumExp"}, {"Softmax", "Log"}
 
 
 @dataclass
@@ -37,6 +39,8 @@ class SiteResults:
     rounding: dict[ir.Value, float] = field(default_factory=dict)
     # The original's values inside the sites that magnify a last bit, with the error that each may have.
     steps: dict[ir.Value, float] = field(default_factory=dict)
+    # For an ArgMax of the original: in how many rows it was a near tie, on the given feeds.
+    ties: dict[ir.Value, int] = field(default_factory=dict)
     # The others, each with the reason why it could not be compared.
     unchecked: list[str] = field(default_factory=list)
 
@@ -108,8 +112,15 @@ def _largest(result: Any) -> float:
     return float(np.max(sizes, initial=0, where=np.isfinite(sizes)))
 
 
-def _check(pair: Pair, cut: Cut, real: Sequence[Feed]) -> tuple[float, float, dict[ir.Value, float]]:
-    """The worst error, the part of it that is rounding, and the steps whose last bits the site magnifies.
+def _floor(cut: Cut) -> float:
+    """An error that even a result near 0 may have."""
+    op_types = {node.op_type for node in cut.old[0]}
+    is_log = any(each <= op_types for each in _LOGS_OF_SUMS)
+    return 2 * _LAST_BITS * rounding_step(FLOAT32) if is_log else 0.0
+
+
+def _check(pair: Pair, cut: Cut, real: Sequence[Feed], results: SiteResults) -> None:
+    """Adds what it finds to the results.
 
     Raises CheckFailedError for a mismatch, and OpfuseError if nothing could be compared.
     """
@@ -120,7 +131,9 @@ def _check(pair: Pair, cut: Cut, real: Sequence[Feed]) -> tuple[float, float, di
     # The user's tolerance is meant for the outputs. Other sites may meet either that or the usual one.
     is_strict = pair.tolerance.is_given and cut.twin in pair.original.graph.outputs
     site = site_name(pair.diff, cut.site)
-    errors, rounding, steps = [], 0.0, {}
+    errors, rounding, steps, floor = [], 0.0, {}, _floor(cut)
+    chooser = ties.chooser_of(cut)
+    tied = chooser and ties.Ties(pair.original, cut, chooser, Tolerance(through=dtype))
     second_look = expressions.SecondLook(pair, cut, Tolerance(through=dtype))
     for backend in pair.backends:
         after = _runner(cut.after(pair.fused), pair.patience and 2 * pair.patience, backend)
@@ -133,8 +146,11 @@ def _check(pair: Pair, cut: Cut, real: Sequence[Feed]) -> tuple[float, float, di
                     f"the site {site} no longer runs{on_backend(backend)}. {error}"
                 ) from error
             difference = compare(expected, actual, pair.tolerance.passing_through(dtype))
-            if difference.fault and dtype is not None and not is_strict:
+            if difference.fault and tied:
+                difference = compare(expected, tied.resolved(case, actual))
+            elif difference.fault and dtype is not None and not is_strict:
                 slack = slack_of(before, case, dtype)
+                slack = None if slack is None else slack + floor
                 difference = compare(expected, actual, Tolerance(through=dtype), slack)
                 if cut.is_expression:
                     steps = expressions.steps(cut)
@@ -147,10 +163,15 @@ def _check(pair: Pair, cut: Cut, real: Sequence[Feed]) -> tuple[float, float, di
                 )
             if difference.informative:
                 errors.append(difference.worst)
-                rounding = max(rounding, min(difference.worst, _LAST_BITS * step * _largest(expected)))
+                rounding = max(
+                    rounding, min(difference.worst, floor + _LAST_BITS * step * _largest(expected))
+                )
     if not errors:
         raise OpfuseError("it gives no finite number on generated inputs")
-    return max(errors), rounding, steps
+    results.errors[cut.site], results.rounding[cut.site] = max(errors), rounding
+    results.steps |= steps
+    if tied:
+        results.ties[cut.twin] = max(map(tied.count, cases[: len(real)]), default=0)
 
 
 def _agrees_with_neighbours(pair: Pair, cut: Cut, real: Sequence[Feed]) -> bool:
@@ -168,7 +189,7 @@ def _agrees_with_neighbours(pair: Pair, cut: Cut, real: Sequence[Feed]) -> bool:
     shared = set(joined.twins.values())
     try:
         for whole in wholes:
-            _check(pair, Cut(joined, whole, shared), real)
+            _check(pair, Cut(joined, whole, shared), real, SiteResults())
     except OpfuseError:
         return False
     return True
@@ -186,8 +207,7 @@ def check_sites(pair: Pair, sites: Sequence[ir.Value], feeds: Sequence[Feed] = (
     for number, cut in enumerate(cuts, 1):
         progress.step(f"Checking site {number} of {len(cuts)}")
         try:
-            results.errors[cut.site], results.rounding[cut.site], steps = _check(pair, cut, real)
-            results.steps |= steps
+            _check(pair, cut, real, results)
         except CheckFailedError:
             if not _agrees_with_neighbours(pair, cut, real):
                 raise

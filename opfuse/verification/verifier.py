@@ -19,6 +19,7 @@ from opfuse.report.report import Verdict
 from opfuse.runtime import library
 from opfuse.runtime.memory import available_bytes
 from opfuse.runtime.runner import RunError
+from opfuse.verification import ties
 from opfuse.verification.comparison import Difference, Tolerance, compare
 from opfuse.verification.inputs import Feed
 from opfuse.verification.pair import Original, Pair
@@ -118,6 +119,12 @@ def unexplained(
     return None
 
 
+def _follows_from_ties(pair: Pair, mismatch: Mismatch, results: SiteResults) -> bool:
+    outputs = [each for each in pair.original.graph.outputs if each.name == mismatch.output]
+    count = sum(n for site, n in results.ties.items() if outputs and ties.depends_on(outputs[0], site))
+    return count > 0 and mismatch.difference.count <= count
+
+
 def _after_mismatch(pair: Pair, comparison: Comparison) -> Verdict:
     """Blames a site, or finds that each is right and that the model itself magnifies their rounding."""
     first = comparison.mismatches[0]
@@ -128,6 +135,12 @@ def _after_mismatch(pair: Pair, comparison: Comparison) -> Verdict:
         )
     except CheckFailedError as error:
         raise CheckFailedError(f"{first.message}; {error}") from None
+    rest = [each for each in comparison.mismatches if not _follows_from_ties(pair, each, results)]
+    if not rest:
+        return _verdict_on_sites(
+            pair, results, f"Where two scores are tied but for rounding, {first.message}"
+        )
+    comparison = dataclasses.replace(comparison, mismatches=rest)
     if mismatch := unexplained(pair, comparison, results.rounding, results.steps):
         raise CheckFailedError(f"{mismatch.message}; {_advice(pair, results)}")
     return _verdict_on_sites(
