@@ -7,7 +7,7 @@ import pytest
 
 import opfuse
 from opfuse.core.io import protos
-from support import BACKENDS, assert_close, labels, model, normal, operators, run_stock
+from support import BACKENDS, assert_close, fused_nodes, labels, model, normal, operators, run_stock
 
 V = 300
 ALL = "loss", "log_prob", "entropy", "argmax"
@@ -70,7 +70,7 @@ def test_all_four_scores_without_the_logits(head, shift):
 def test_each_score_alone(index):
     original, feed = language_model(), batch(2, 5)
     scored = opfuse.score(original, outputs=ALL[index], verify=False).model
-    assert not holds_logits(scored)
+    assert holds_logits(scored) == (ALL[index] == "argmax")  # for which so few classes are not worth it
     assert_close(opfuse.InferenceSession(scored).run(None, feed)[0], expected(original, feed, False)[index])
 
 
@@ -185,17 +185,17 @@ def test_the_manuals_examples_give_pytorchs_perplexity(cli):
     assert names["ranking"][0] == " Paris"
 
 
-def test_verification_accepts_either_of_two_tied_classes_and_no_third():
-    head = WEIGHTS["head"].copy()
-    head[:, 1::2] = head[:, ::2] * np.float32(1 + 2**-23)
-    graph = "(float[N, 8] h) => (int64[N] y) { p = MatMul(h, w) y = ArgMax<axis = 1, keepdims = 0>(p) }"
-
-    def fused_with(weight):
-        """Reads the same stored weight, so that the site can be cut out."""
-        text = graph.replace("p = MatMul(h, w)", "v = Gather<axis = 1>(w, order) p = MatMul(h, v)")
-        return model(text, w=head, order=weight)
-
-    original = model(graph, w=head)
-    assert opfuse.verify(original, fused_with(np.arange(V) ^ 1)).status == "passed"
+def test_verification_accepts_any_of_the_tied_classes_and_no_other():
+    """Far beyond its cap, a logit is the cap but for rounding."""
+    body = f"{HEADS['capped']} y = ArgMax<axis = 1, keepdims = 0>(scores)"
+    weights = {"head": normal(8, 4096), "bias": normal(4096), "cap": WEIGHTS["cap"]}
+    original, feed = (
+        model(f"(float[N, 8] h) => (int64[N] y) {{ {body} }}", **weights),
+        {"h": normal(50, 8) * 4},
+    )
+    result = opfuse.optimize(original, inputs=feed)
+    assert "tied but for rounding" in result.report.verification.detail
+    [node] = fused_nodes(result.model)
+    next(each for each in node.attribute if each.name == "scale").f = -1
     with pytest.raises(opfuse.CheckFailedError):
-        opfuse.verify(original, fused_with(np.arange(V) ^ 2))
+        opfuse.verify(original, result.model, feed)
