@@ -57,6 +57,7 @@ bench-elementwise: $(VENV)/.bench
 
 bench-training: $(VENV)/.bench
 	$(BIN)/python benchmarks/training.py
+	$(BIN)/python benchmarks/training.py --case options
 
 bench-scoring: $(VENV)/.export
 	$(BIN)/python benchmarks/scoring.py

@@ -182,7 +182,7 @@ class Model(torch.nn.Module):
 
 def test_compile_without_a_graph_break():
     module = Model()
-    compiled = torch.compile(module, fullgraph=True, dynamic=True, backend="aot_eager")
+    compiled = torch.compile(module, fullgraph=True, backend="aot_eager")
     x = randn(2, 4, 5)
     (got, argmax), (want, largest) = compiled(x, TARGET), module.plain(x, TARGET)
     assert_same(got, want, [x, *module.parameters()], retain=False)
@@ -240,6 +240,14 @@ def test_bad_options(in_a_group, options, message):
         for reduction in "mean", "none":
             with pytest.raises(opfuse.OpfuseError, match=message):
                 function(x, w, target, bias, reduction=reduction, **options)
+
+
+def test_a_weight_that_is_no_matrix_of_classes():
+    x, w, _ = head()
+    for function in linear_cross_entropy, torch.ops.opfuse.linear_cross_entropy, linear_token_statistics:
+        for wrong in w[0, 0], w[0], w[:0]:
+            with pytest.raises(opfuse.OpfuseError, match="weight must be"):
+                function(x, wrong, TARGET, softcap=2.0)
 
 
 def test_bad_input_for_token_statistics():

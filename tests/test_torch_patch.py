@@ -122,6 +122,8 @@ def test_patching_twice_copying_saving_and_resizing(tmp_path):
     logits = copies[0](IDS).logits
     want = F.cross_entropy(logits[:, :-1].flatten(0, 1), LABELS[:, 1:].flatten())
     torch.testing.assert_close(copies[0](IDS, labels=LABELS).loss, want)
+    del model.forward
+    assert model(IDS, labels=LABELS).logits is not None
 
 
 def with_loss(loss):

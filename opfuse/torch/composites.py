@@ -24,6 +24,15 @@ def require_supported(*tensors: Tensor | None) -> None:
         raise OpfuseError("opfuse's operators have no forward-mode derivatives")
 
 
+def require_head(input: Tensor, weight: Tensor, *others: Tensor | None) -> None:
+    """Labels and class weights are checked against the weight's rows before the operator sees it."""
+    require_supported(input, weight, *others)
+    if weight.dim() != 2 or weight.shape[0] == 0:
+        raise OpfuseError(
+            f"weight must be [classes, hidden] with at least one class, not {list(weight.shape)}"
+        )
+
+
 def scale(
     x: Tensor,
     scale: Tensor,
@@ -113,7 +122,7 @@ def linear_cross_entropy(
     shift: bool = False,
 ) -> Tensor:
     options = Options(ignore_index, reduction, label_smoothing, softcap, z_loss, class_weight, shift)
-    require_supported(input, weight, target, bias, class_weight)
+    require_head(input, weight, target, bias, class_weight)
     input, weight, bias = autocast(input, weight, bias)
     matrix, labels, kept = options.as_rows(input, target)
     if options.is_plain:
@@ -136,7 +145,7 @@ def linear_token_statistics(
     ignore_index: int = -100,
     temperature: float = 1.0,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    require_supported(input, weight, target, bias)
+    require_head(input, weight, target, bias)
     input, weight, bias = autocast(input, weight, bias)
     matrix, labels, kept = Options(ignore_index).as_rows(input, target)
     of_rows = _either(statistics.head_statistics, exported.head_statistics)(

@@ -101,6 +101,6 @@ class _SummedLoss(torch.autograd.Function):  # type: ignore[misc]
 def linear_cross_entropy(
     input: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None, options: Options
 ) -> Tensor:
-    composites.require_supported(input, target, options.class_weight)
+    composites.require_head(input, weight, target, options.class_weight)
     matrix, labels, kept = options.as_rows(input, target)
     return options.reduced(_SummedLoss.apply(kept, matrix, weight, labels, bias, options), labels, kept)

@@ -134,7 +134,7 @@ def _agreed_rows(
     """As `Options.as_rows`, once every rank's operands are known to fit together."""
 
     def checked_rows() -> tuple[Tensor, Tensor, Tensor]:
-        composites.require_supported(input, weight, target, bias, options.class_weight)
+        composites.require_head(input, weight, target, bias, options.class_weight)
         matrix, labels, kept = options.as_rows(input, target)
         check(LINEAR_ONLINE_MAX_SUM, matrix, weight, labels, bias, vocab_start_index=0, vocab_end_index=0)
         return matrix, labels, kept
