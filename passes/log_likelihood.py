@@ -11,7 +11,13 @@ from opfuse.core.graph import graphs
 from opfuse.core.patterns import Match, views
 from opfuse.core.rules import Declined, Replacement, rule, without
 from opfuse.passes.support.formulas import Formula
-from opfuse.passes.support.likelihoods import ANOTHER, LOSS, decline_unless_logits, replace_loss
+from opfuse.passes.support.likelihoods import (
+    ANOTHER,
+    LOSS,
+    decline_unless_logits,
+    replace_loss,
+    with_broadcasts,
+)
 
 
 def _other_losses(formula: Formula, taken: Replacement) -> Iterator[tuple[ir.Node, Formula]]:
@@ -43,5 +49,5 @@ def fuse_likelihood(match: Match, b: Builder) -> Replacement | Declined:
     labels = views.trail(formula.pick.labels, views.reshaped) if formula.pick else ()
     measured = (formula.unsliced or formula.source).value
     reason = "the log-probabilities are needed in full anyway: they are also {}"
-    answer = without(formula.wide, reason, replacement, Ruler(b, *labels, measured))
+    answer = without(with_broadcasts(formula.wide), reason, replacement, Ruler(b, *labels, measured))
     return dataclasses.replace(answer, also_at=others) if isinstance(answer, Declined) else answer

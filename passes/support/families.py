@@ -11,7 +11,7 @@ from opfuse.custom_ops._statistics.cap import Cap
 from opfuse.passes.support.covers import covers_of
 from opfuse.passes.support.formulas import Formula
 from opfuse.passes.support.heads import decline_unless_linear, downstream, head_of
-from opfuse.passes.support.likelihoods import ANOTHER
+from opfuse.passes.support.likelihoods import ANOTHER, with_broadcasts
 from opfuse.passes.support.picks import pick_of
 from opfuse.passes.support.statistics import Request, is_statistics
 from opfuse.passes.support.summaries import Kind, Summary, summary_of
@@ -33,7 +33,7 @@ _ON_THE_WAY = (
 )
 _SEARCH_LIMIT = 128
 # With fewer classes, logits are too small for an argmax alone to be worth a head's exponentials.
-_VOCABULARY = 4096
+FEWEST_CLASSES = 4096
 
 
 @dataclass
@@ -47,7 +47,7 @@ class Family:
 
     @property
     def wide(self) -> list[ir.Value]:
-        return list(dict.fromkeys(value for each in self.formulas for value in each.wide))
+        return with_broadcasts([value for each in self.formulas for value in each.wide])
 
 
 def _gathered(root: ir.Node, summary: Summary) -> Family:
@@ -97,7 +97,7 @@ def _frees_a_head(root: ir.Node, family: Family) -> bool:
         return False
     logits = downstream(head["product"])
     readers = {node for value in logits for node in value.consumers()}
-    if summary.rows.classes < _VOCABULARY and not any(map(is_statistics, readers)):
+    if summary.rows.classes < FEWEST_CLASSES and not any(map(is_statistics, readers)):
         return False
     going = [*filter(_is_shared, readers), *family.summaries]
     return not surviving_reader(

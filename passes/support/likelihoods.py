@@ -9,7 +9,7 @@ from opfuse.core.building.sizes import Ruler
 from opfuse.core.graph import graphs
 from opfuse.core.graph.facts import FLOAT32, known_shape
 from opfuse.core.patterns import Rows, op, views
-from opfuse.core.rules import Declined, Replacement, decline_unless_float
+from opfuse.core.rules import Declined, Replacement, decline_unless_float, other_reader
 from opfuse.custom_ops.cross_entropy_loss import CROSS_ENTROPY_LOSS
 from opfuse.custom_ops.online_max_sum import ONLINE_MAX_SUM
 from opfuse.passes.support import formulas
@@ -62,6 +62,12 @@ def decline_unless_logits(b: Builder, formula: Formula) -> Declined | None:
     if any(_flattens(value.producer(), b.opset) for value in formula.wide):
         return Declined("this opset's LogSoftmax spans several axes", "export with opset 13 or newer")
     return None
+
+
+def with_broadcasts(wide: Sequence[ir.Value]) -> list[ir.Value]:
+    """The values, and any sum with one that is made only for its shape, as torch.broadcast_tensors exports."""
+    sums = (node.outputs[0] for value in wide for node in value.consumers() if graphs.is_op(node, "Add"))
+    return list(dict.fromkeys([*wide, *(each for each in sums if not other_reader(each, ()))]))
 
 
 def logits_of(b: Builder, formula: Formula) -> Rows:

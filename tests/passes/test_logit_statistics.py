@@ -23,6 +23,9 @@ LOSS = (
     """flat = Reshape(x, by_classes) labels = Reshape(t, last) loss = SoftmaxCrossEntropyLoss(flat, labels)"""
 )
 PICK = "i = Unsqueeze(t, last) pick = GatherElements<axis = -1>(l, i)"
+BROADCAST_PICK = """s = ReduceLogSumExp(x, last) l = Sub(x, s) i = Unsqueeze(t, last) f = Cast<to = 1>(i)
+    both = Add(f, l) size = Shape(both) all = Expand(i, size) k = Slice(all, zero, one, two)
+    e = Expand(l, size) pick = GatherElements<axis = -1>(e, k)"""
 SUM = "y = ReduceSum<keepdims = 0>(q, last)"
 ENTROPY = f"l = LogSoftmax(x) p = Exp(l) q = Mul(p, l) {SUM}"
 CAP = "r = MatMul(h, w) a = Div(r, cap) c = Tanh(a) x = Mul(c, cap)"
@@ -57,6 +60,10 @@ TAKEN = {
     "smoothing with class weights, and a z-loss": (
         f"{LOSS} l = LogSoftmax(x) q = Mul(cw, l) {SUM} z = ReduceLogSumExp(x, last)",
         "float[2, S] y, float loss, float[2, S, 1] z",
+    ),
+    "Categorical's log_prob and entropy, from TorchScript": (
+        f"{BROADCAST_PICK} c = Clip(l, lowest) p = Softmax(l) q = Mul(c, p) {SUM}",
+        "float[2, S] y, float[2, S, 1] pick",
     ),
     "the mean logit": (f"{LOSS} y = ReduceMean(x, last)", "float[2, S, 1] y, float loss"),
     "accuracy on shifted logits": (
@@ -125,6 +132,12 @@ def test_a_sixteen_bit_head_takes_its_scale_and_cap(steps):
     chip = opfuse.optimize(original, target="Ascend910B3", verify=False)
     assert operators(chip.model)["FusedCrossEntropyLossWithMaxSum"] == operators(chip.model)["MatMul"] == 1
     assert f"has no {'soft cap' if 'Tanh' in steps else 'scale'}" in chip.report.decisions()
+
+
+def test_a_broadcast_that_is_only_measured_keeps_no_logits():
+    body = f"x = MatMul(h, w) {BROADCAST_PICK}"
+    assert_one_head(fuse(graph(body, "float[2, S, 1] pick"), FEED).model, PLAIN_HEAD)
+    assert "read by Add" in declined(graph(body, "float[2, S, 1] pick, float[2, S, 11] both"))
 
 
 def test_a_cap_without_a_head():
