@@ -55,6 +55,8 @@ def test_all_four_scores_without_the_logits(head, shift):
     original = language_model(head)
     result = opfuse.score(original, shift=shift, outputs=ALL)
     assert result.report.verification.status == "passed"
+    assert "not fused" not in str(result.report)
+    assert not [each for each in result.report.declined if each.node.startswith("score/")]
     onnx.checker.check_model(result.model, full_check=True)
     assert not holds_logits(result.model)
     for backend in BACKENDS:
@@ -125,6 +127,34 @@ def test_no_label_that_counts_and_no_position():
     assert [each.shape for each in session.run(None, batch(2, 1))[1:]] == [(2, 0)] * 3
 
 
+def test_an_output_named_logits_comes_before_another_product():
+    more = "logits = LayerNormalization(scores, bias)"
+    original = language_model(outputs=f", float[B, T, {V}] logits", more=more)
+    assert [each.name for each in opfuse.score(original, verify=False).model.graph.output] == [
+        "loss",
+        "scores",
+    ]
+
+
+QUANTISED = """q, step, zero = DynamicQuantizeLinear(h) w = Cast<to = 3>(head) p = MatMulInteger(q, w, zero)
+    f = Cast<to = 1>(p) scores = Mul(f, step)"""
+
+
+@pytest.mark.parametrize(
+    ("head", "options", "reason"),
+    [
+        (QUANTISED, {}, "MatMul or Gemm of floats"),
+        ("plain", {"outputs": "argmax"}, "4096 classes"),
+        ("plain", {"keep_logits": True}, "also a graph output"),
+    ],
+    ids=["quantised", "argmax", "kept"],
+)
+def test_the_report_says_why_the_logits_are_held(head, options, reason):
+    report = str(opfuse.score(language_model(head), verify=False, **options).report)
+    assert "still holds the logits" in report
+    assert reason in report
+
+
 TWO_HEADS = language_model(outputs=f", float[B, T, {V}] other", more="other = MatMul(e, head)")
 
 
@@ -136,6 +166,14 @@ TWO_HEADS = language_model(outputs=f", float[B, T, {V}] other", more="other = Ma
         (model("(float[B, 4] x) => (float[B, 4] y) { y = Relu(x) }"), {}, "no output.*candidates are 'y'"),
         (model("(float[B] x) => (float[B] y) { y = Relu(x) }"), {}, "no output can be the logits"),
         (language_model("p = MatMul(h, head) scores = Softmax(p)"), {}, "holds probabilities"),
+        (
+            language_model(
+                "p = MatMul(h, head) q = Softmax(p) r = Cast<to = 10>(q) scores = Cast<to = 1>(r)"
+            ),
+            {"logits": "scores"},
+            "holds probabilities",
+        ),
+        (language_model(), {"shift": True, "dims": {"T": 1}}, "two positions or more"),
         (language_model(), {"outputs": "los"}, "has no 'los'"),
         (language_model(), {"outputs": []}, "at least one"),
         (language_model(outputs=", float[B, T, 8] loss", more="loss = Neg(h)"), {}, "already has.*'loss'"),

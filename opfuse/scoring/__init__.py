@@ -20,6 +20,8 @@ from opfuse.core.rules.editing import Editor
 from opfuse.core.rules.inlining import Inlining
 from opfuse.errors import OpfuseError, did_you_mean
 from opfuse.optimizer import Result
+from opfuse.passes.support.families import FEWEST_CLASSES
+from opfuse.report.report import Report
 from opfuse.scoring.logits import find_logits
 from opfuse.scoring.scores import Scores
 
@@ -65,7 +67,14 @@ def _labels_for(logits: ir.Value) -> ir.Value:
     return labels
 
 
-def _add_scores(model: ir.Model, name: str | None, shift: bool, wanted: list[str], keep_logits: bool) -> str:
+def _add_scores(
+    model: ir.Model,
+    name: str | None,
+    shift: bool,
+    wanted: list[str],
+    keep_logits: bool,
+    sizes: Mapping[str, int],
+) -> str:
     """Returns the name of the logits."""
     graph = model.graph
     if any(value.name == "labels" for value in graph.inputs):
@@ -73,7 +82,8 @@ def _add_scores(model: ir.Model, name: str | None, shift: bool, wanted: list[str
     _open(model)
     logits, names = find_logits(graph, name), Names(model)
     found, labels = logits.name or "", _labels_for(logits)
-    if shift and known_shape(logits)[-2] == 1:
+    positions = known_shape(logits)[-2]
+    if shift and sizes.get(dims.name_of(positions) or "", positions) == 1:
         raise OpfuseError(f"--shift needs two positions or more, but '{found}' has one")
     others = [value for value in graph.outputs if keep_logits or value is not logits]
     graph.outputs.clear()
@@ -94,6 +104,19 @@ def _add_scores(model: ir.Model, name: str | None, shift: bool, wanted: list[str
     model.ir_version = max(model.ir_version, 4)  # which allows a weight that is no input
     bodies.attach_functions(model)
     return found
+
+
+def _if_not_fused(report: Report, wanted: list[str]) -> list[str]:
+    """Where no pass saw a head, none has said why it stays."""
+    if any(each.rule == "lm-head" for each in report.fused):
+        return []
+    note = "The head is not fused, so a run still holds the logits."
+    if any(each.rule in ("lm-head", "logit-statistics") for each in report.declined):
+        return [note]
+    note += " They must come from a MatMul or Gemm of floats, outside any If or Loop."
+    if wanted == ["argmax"]:
+        note += f" An argmax alone also needs {FEWEST_CLASSES} classes or more, and no other reader of the logits."
+    return [note]
 
 
 def score(
@@ -118,7 +141,7 @@ def score(
 
     def spelled_out() -> ir.Model:
         model = io.load(path_or_model_proto)
-        found.append(_add_scores(model, logits, shift, wanted, keep_logits))
+        found.append(_add_scores(model, logits, shift, wanted, keep_logits, dims or {}))
         return model
 
     progress.step("Reading the model")
@@ -126,5 +149,6 @@ def score(
         spelled_out(), spelled_out, target, verify=verify, inputs=inputs, dims=dims
     )
     note = f"Scored the output '{found[0]}': the model now takes labels, and gives {', '.join(wanted)}."
-    result.report = dataclasses.replace(result.report, notes=[*result.report.notes, note])
+    notes = [*result.report.notes, note, *_if_not_fused(result.report, wanted)]
+    result.report = dataclasses.replace(result.report, notes=notes)
     return result

@@ -9,6 +9,7 @@ from opfuse.core.graph import graphs
 from opfuse.core.graph.facts import facts_of, shape_of
 from opfuse.core.inference.shapes import RESHAPES
 from opfuse.core.operators.operator import DOMAIN
+from opfuse.core.patterns import views
 from opfuse.errors import OpfuseError, did_you_mean
 
 # What may lie between a head and its logits, besides elementwise nodes.
@@ -53,13 +54,18 @@ def _comes_from_a_head(output: ir.Value) -> bool:
     return False
 
 
+def _cast(value: ir.Value) -> ir.Value | None:
+    node = graphs.producer(value, "Cast", "CastLike")
+    return node.inputs[0] if node else None
+
+
 def _objection(output: ir.Value) -> str | None:
     facts = facts_of(output)
     if facts.dtype is None or facts.shape is None:
         return "its dtype or rank is unknown; declare them in the model"
     if not facts.dtype.is_floating_point() or len(facts.shape) < 2:
         return f"it is {facts}, and logits are floats with an axis of positions and a last one of classes"
-    if graphs.producer(output, "Softmax"):
+    if graphs.producer(views.origin(output, views.moved, _cast), "Softmax"):
         return "it holds probabilities; export the model without its last Softmax"
     return None
 
@@ -81,7 +87,10 @@ def _named(outputs: Sequence[ir.Value], name: str) -> ir.Value:
 
 
 def find_logits(graph: ir.Graph, name: str | None) -> ir.Value:
-    """The output of this name, or else the only one that a head gives. The graph must have its facts."""
+    """The output of this name, or else the one named logits, or else the only one that a head gives.
+
+    The graph must have its facts.
+    """
     outputs = list(dict.fromkeys(graph.outputs))
     if name is not None:
         return _named(outputs, name)
@@ -89,10 +98,11 @@ def find_logits(graph: ir.Graph, name: str | None) -> ir.Value:
     if not possible:
         why = f" ({_objection(outputs[0])})" if len(outputs) == 1 else ""
         raise OpfuseError(f"no output can be the logits; the model has {_listed(outputs)}{why}")
-    heads = [each for each in possible if _comes_from_a_head(each)]
-    called_so = [each for each in heads or possible if each.name == "logits"]
-    if len(heads) == 1 or called_so:
-        return (called_so or heads)[0]
+    # The name comes first: a cache or an embedding may come from a product too, and the logits from an If.
+    called_so = [each for each in possible if each.name == "logits"]
+    heads = called_so or [each for each in possible if _comes_from_a_head(each)]
+    if len(heads) == 1:
+        return heads[0]
     finding = "several outputs" if heads else "no output"
     raise OpfuseError(
         f"a head gives {finding}, so name the logits with --logits. The candidates are {_listed(heads or possible)}"

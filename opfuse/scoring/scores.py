@@ -47,7 +47,7 @@ class Scores:
         )
         if self._shift:
             first, rest = (self._part(labels, *run, self._last_axis) for run in ((0, 1), (1, _END)))
-            labels = b.Concat(rest, b.Add(b.Mul(first, 0), IGNORED), axis=self._last_axis)
+            labels = b.Concat(rest, b.Expand(b.constant(IGNORED), b.Shape(first)), axis=self._last_axis)
         # Taking one for each row proves that they are as many, whatever the model calls its sizes.
         count = b.reduce("ReduceProd", self._positions, [0])
         return b.Gather(b.as_vector(labels), b.Range(b.constant(0), count, b.constant(1)))
@@ -65,7 +65,7 @@ class Scores:
         b = self._b
         labels = b.Where(self._ignored, 0, self._targets)
         classes = self._part(b.Shape(self._logits), -1, _END, 0)
-        outside = b.Or(b.Less(labels, 0), b.Not(b.Less(labels, classes)))
+        outside = b.Concat(b.Less(labels, 0), b.Greater(labels, b.Sub(classes, 1)), axis=0)
         labels = _unless(b, outside, labels, f"a label is out of range: each must be a class or {IGNORED}")
         picked = b.GatherElements(self._log_probabilities, b.unsqueeze(labels, [1]), axis=1)
         # Not a product with 0: an ignored row may hold NaN.
