@@ -61,10 +61,10 @@ using TileSource = std::function<simd::Tile(int64_t token, int64_t column, float
 
 class Backward {
  public:
-  Backward(const Context& context, const Tensor& input, const Tensor& weight, int64_t most_tokens,
+  Backward(const Context& context, const Tensor& input, const Tensor& weight, int64_t most_tokens, int64_t most_classes,
            bool wants_input, bool wants_weight)
       : context_(context), input_(input), weight_(weight),
-        most_classes_(std::min(kBlockClasses, weight.shape[0])),
+        most_classes_(std::min(most_classes, weight.shape[0])),
         by_class_(most_tokens * most_classes_), by_token_(wants_input * most_tokens * most_classes_),
         to_input_(wants_input * input.shape[1], most_classes_), to_weight_(wants_weight * input.shape[1], most_tokens) {}
 
@@ -133,7 +133,7 @@ inline void write_gradients(const Context& context, const Tensor& input, const T
   }
 
   const int64_t most_classes = std::min(kBlockClasses, all_classes);
-  Backward backward(context, input, weight, std::min(kBlockTokens, tokens), of_input.present, of_weight.present);
+  Backward backward(context, input, weight, std::min(kBlockTokens, tokens), most_classes, of_input.present, of_weight.present);
   std::vector<float> input_sums(of_input.present * input.size()), weight_sums(of_weight.present * most_classes * depth),
       bias_sums(most_classes);
 

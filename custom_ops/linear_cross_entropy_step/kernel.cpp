@@ -13,26 +13,31 @@ struct Options {
   double label_smoothing, z_loss;
 };
 
-class KeptLogits {
+// The tokens' losses, and what turns their logits into G.
+class Losses {
  public:
-  KeptLogits(const Context& context, const Head& head, const Tensor& target, const Tensor& grad, const Options& options)
+  Losses(const Context& context, const Head& head, const Tensor& target, const Tensor& grad, const Options& options, float* losses)
       : context_(context), head_(head), target_(target), grad_(grad), options_(options),
-        sum_weights_(sum_of_weights(options.scan, head.classes)), down_(ceil_div(head.classes, kTileClasses)),
-        tiles_(ceil_div(std::min(kKeptTokens, head.tokens), kTileTokens) * down_ * Head::kTileSize) {}
+        sum_weights_(sum_of_weights(options.scan, head.classes)), losses_(losses), rows_(head.tokens) {}
 
-  // Keeps these tokens' logits, and writes their losses.
-  void project(Span tokens, float* losses) {
+  // Writes these tokens' losses, and leaves their z in the storage if there is one.
+  void write(Span tokens, const TileStorage& storage = nullptr) {
     reduce_head(
         context_, head_, tokens, target_, {0, head_.classes}, [&] { return AllReducer(options_.scan); },
-        [&](int64_t token, const simd::AllStatistics& row, const float* z) { losses[token] = finish(token, row, z); },
-        [&](int64_t token, int64_t column) { return storage(token, column); });
+        [&](int64_t token, const simd::AllStatistics& row, const float* z) { losses_[token] = finish(token, row, z); }, storage);
   }
 
-  // Turns one kept tile into G.
-  simd::Tile gradient(int64_t token, int64_t column) const {
-    const simd::Tile tile = head_.tile_at(token, column, storage(token, column));
-    differentiate(tile, column, options_.scan, rows_ + token % kKeptTokens);
+  // Turns one tile of z into G.
+  simd::Tile gradient(int64_t token, int64_t column, float* z) const {
+    const simd::Tile tile = head_.tile_at(token, column, z);
+    differentiate(tile, column, options_.scan, &rows_[token]);
     return tile;
+  }
+
+  // The same for a tile that was not kept.
+  simd::Tile gradient_anew(int64_t token, int64_t column, float* storage) const {
+    simd::all_statistics_loops().cap_tile(head_.project(token, column, storage), options_.scan.cap);
+    return gradient(token, column, storage);
   }
 
  private:
@@ -51,13 +56,9 @@ class KeptLogits {
       loss += options_.z_loss * log_sum * log_sum;
       of_softmax += 2 * options_.z_loss * log_sum;
     }
-    rows_[token % kKeptTokens] = {row.max, float(grad * of_softmax / row.sums.exp), 0, float(-grad * spread),
-                                  float(-grad * share), 0, label, kOtherShard};
+    rows_[token] = {row.max, float(grad * of_softmax / row.sums.exp), 0, float(-grad * spread),
+                    float(-grad * share), 0, label, kOtherShard};
     return loss;
-  }
-
-  float* storage(int64_t token, int64_t column) const {
-    return tiles_.get() + (token % kKeptTokens / kTileTokens * down_ + column / kTileClasses) * Head::kTileSize;
   }
 
   const Context& context_;
@@ -65,9 +66,73 @@ class KeptLogits {
   const Tensor target_, grad_;
   const Options options_;
   const double sum_weights_;
-  const int64_t down_;
-  const Scratch tiles_;
-  Coefficients rows_[kKeptTokens];
+  float* const losses_;
+  std::vector<Coefficients> rows_;
+};
+
+struct Step {
+  const Context& context;
+  const Head& head;
+  const Tensor input, weight;
+  const Sums gradients;  // zeros at first
+
+  Sums sums_at(int64_t token, int64_t column) const {
+    const auto at = [](float* all, int64_t index) { return all ? all + index : nullptr; };
+    return {at(gradients.input, token * head.depth), at(gradients.weight, column * head.depth), at(gradients.bias, column)};
+  }
+
+  // One sweep over the weight for each kKeptTokens, whose logits wait in a buffer.
+  void run_with_buffer(Losses& losses) const {
+    const int64_t most = std::min(kKeptTokens, head.tokens), down = ceil_div(head.classes, kTileClasses);
+    const Scratch tiles(ceil_div(most, kTileTokens) * down * Head::kTileSize);
+    const TileStorage kept = [&](int64_t token, int64_t column) {
+      return tiles.get() + (token % kKeptTokens / kTileTokens * down + column / kTileClasses) * Head::kTileSize;
+    };
+    const TileSource source = [&](int64_t token, int64_t column, float*) { return losses.gradient(token, column, kept(token, column)); };
+    Backward backward(context, input, weight, most, kBlockClasses, gradients.input, gradients.weight);
+    for (int64_t token = 0; token < head.tokens; token += kKeptTokens) {
+      const Span tokens{token, std::min(kKeptTokens, head.tokens - token)};
+      losses.write(tokens, kept);
+      for (int64_t column = 0; column < head.classes; column += kBlockClasses) {
+        backward.add(tokens, {column, std::min(kBlockClasses, head.classes - column)}, source, sums_at(token, column));
+      }
+    }
+  }
+
+  // A class's row of the weight's gradient has room for as many logits as the hidden size, until it is summed.
+  int64_t room_in_gradient() const { return std::min(kBlockTokens, head.depth / kTileTokens * kTileTokens); }
+
+  // Tokens beyond that room cost a fourth product, which the sweeps that are saved repay only for a few.
+  bool needs_buffer() const {
+    const int64_t room = room_in_gradient();
+    return !gradients.weight || room < kKeptTokens || head.tokens > room + room / 2;
+  }
+
+  // A single sweep. The first tokens' logits wait in the weight's gradient, and the others' are worked out again.
+  void run_in_gradient(Losses& losses) const {
+    const Span first{0, std::min(room_in_gradient(), head.tokens)}, others{first.count, head.tokens - first.count};
+    const Scratch last_tiles(ceil_div(first.count, kTileTokens) * Head::kTileSize);  // for classes that fill no tile
+    const TileStorage kept = [&](int64_t token, int64_t column) {
+      float* tiles = column + kTileClasses <= head.classes ? gradients.weight + column * head.depth : last_tiles.get();
+      return tiles + token / kTileTokens * Head::kTileSize;
+    };
+    // Backward takes all tiles of a block before it adds to their classes' gradient.
+    const TileSource source = [&](int64_t token, int64_t column, float* storage) {
+      if (token >= first.count) return losses.gradient_anew(token, column, storage);
+      std::copy_n(kept(token, column), Head::kTileSize, storage);
+      std::fill_n(kept(token, column), Head::kTileSize, 0.0f);
+      return losses.gradient(token, column, storage);
+    };
+    losses.write(first, kept);
+    losses.write(others);
+    constexpr int64_t kClasses = kBlockClasses / 2;  // as a block has up to twice the tokens
+    Backward backward(context, input, weight, first.count, kClasses, gradients.input, true);
+    for (int64_t column = 0; column < head.classes; column += kClasses) {
+      for (const Span tokens : {first, others}) {
+        if (tokens.count) backward.add(tokens, {column, std::min(kClasses, head.classes - column)}, source, sums_at(tokens.first, column));
+      }
+    }
+  }
 };
 
 void compute(Options options, const Context& context) {
@@ -83,19 +148,12 @@ void compute(Options options, const Context& context) {
     context.parallel_for(output->present ? output->size() : 0, 1 << 18,
                          [&](int64_t begin, int64_t end) { std::fill(output->floats() + begin, output->floats() + end, 0.0f); });
   }
-  const auto at = [](const Tensor& output, int64_t index) { return output.present ? output.floats() + index : nullptr; };
+  const auto wanted = [](const Tensor& output) { return output.present ? output.floats() : nullptr; };
 
-  KeptLogits logits(context, head, target, grad, options);
-  Backward backward(context, input, weight, std::min(kKeptTokens, head.tokens), of_input.present, of_weight.present);
-  const TileSource source = [&](int64_t token, int64_t column, float*) { return logits.gradient(token, column); };
-  for (int64_t token = 0; token < head.tokens; token += kKeptTokens) {
-    const Span tokens{token, std::min(kKeptTokens, head.tokens - token)};
-    logits.project(tokens, loss.floats());
-    for (int64_t column = 0; column < head.classes; column += kBlockClasses) {
-      backward.add(tokens, {column, std::min(kBlockClasses, head.classes - column)}, source,
-                   {at(of_input, token * head.depth), at(of_weight, column * head.depth), at(of_bias, column)});
-    }
-  }
+  Losses losses(context, head, target, grad, options, loss.floats());
+  const Step step{context, head, input, weight, {wanted(of_input), wanted(of_weight), wanted(of_bias)}};
+  if (step.needs_buffer()) return step.run_with_buffer(losses);
+  step.run_in_gradient(losses);
 }
 
 Kernel make_kernel(const Attributes& attributes) {

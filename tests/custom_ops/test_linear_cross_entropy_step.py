@@ -33,6 +33,16 @@ def test_losses_and_gradients(backend, sizes):
         assert_close(got, want.astype(np.float32))
 
 
+@pytest.mark.parametrize("rows", [0, 2, 384, 386, 576, 577])
+@pytest.mark.parametrize("classes", [5, 768, 1540])
+def test_logits_that_wait_in_the_gradient_of_a_wide_weight(rows, classes):
+    """Its rows have room for 384 tokens. Up to 192 more are worked out twice, and beyond that a buffer is used."""
+    inputs = operands(rows, 390, classes)
+    results = run_node("library", "LinearCrossEntropyStep", inputs, OUTPUTS)
+    for got, want in zip(results, in_float64(*inputs), strict=True):
+        assert_close(got, want.astype(np.float32), 1e-4)  # the sums have hundreds of terms
+
+
 @pytest.mark.parametrize("index", [0, 3, 4])
 def test_the_library_refuses_a_short_operand(index):
     inputs = operands(5, 3, 7)
@@ -42,7 +52,7 @@ def test_the_library_refuses_a_short_operand(index):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("sizes", [(2, 3, 7), (390, 9, 800)])
+@pytest.mark.parametrize("sizes", [(2, 3, 7), (390, 9, 800), (390, 384, 400)])
 def test_every_option_means_what_it_does_in_pytorch(backend, sizes):
     torch = pytest.importorskip("torch")
     inputs = [*operands(*sizes), np.abs(normal(sizes[2], seed=3))]
