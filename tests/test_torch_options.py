@@ -2,6 +2,7 @@
 
 import functools
 
+import numpy as np
 import onnx
 import pytest
 import torch
@@ -155,6 +156,21 @@ def test_token_statistics(dtype, tolerance, options):
     assert got.log_prob[0, 1] == 0
 
 
+def test_the_argmax_may_be_masked_in_place():
+    x, w, bias = leaves = head()
+    got = linear_token_statistics(x, w, TARGET, bias)
+    got.argmax.masked_fill_(TARGET < 0, -100)
+    assert_same(got.entropy, reference_tokens(x, w, TARGET, bias)[1], leaves)
+
+
+def test_options_may_be_numpy_scalars(in_a_group):
+    x, w, bias = leaves = head()
+    options = {"label_smoothing": np.float32(0.25), "softcap": np.int64(2), "z_loss": np.float32(0.5)}
+    want = reference(x, w, TARGET, bias, label_smoothing=0.25, softcap=2, z_loss=0.5)
+    for function in linear_cross_entropy, of_logits, in_a_group:
+        assert_same(function(x, w, TARGET, bias, ignore_index=np.int64(-100), **options), want, leaves)
+
+
 def test_a_masked_class_adds_nothing_to_the_entropy():
     x, w, _ = head()
     got = linear_token_statistics(x, w, TARGET, torch.tensor([0, 0, 0, 0, -torch.inf, 0, 0]))
@@ -224,6 +240,8 @@ def test_export(tmp_path, dynamo):
         *(({"z_loss": each}, "z_loss must") for each in (-1e-4, torch.inf, None)),
         *(({"class_weight": each}, "all 7 classes") for each in (WEIGHTS[1:], WEIGHTS[None], WEIGHTS[0])),
         *(({"class_weight": each}, "tensor of floats") for each in ([1.0] * 7, WEIGHTS.long())),
+        ({"ignore_index": None}, "ignore_index must"),
+        *(({"shift": each}, "shift must") for each in (2, "no")),
         ({"class_weight": randn(7)}, "detach it"),
         ({"class_weight": WEIGHTS.to("meta")}, "on the CPU"),
         ({**ALL, "target": TARGET + 1, "ignore_index": -99}, "7 is out of range"),
@@ -254,6 +272,8 @@ def test_bad_input_for_token_statistics():
     x, w, _ = head()
     for message, arguments in {
         "temperature must": (x, w, TARGET, None, None, -100, 0),
+        "1 / temperature must": (x, w, TARGET, None, None, -100, 3e38),
+        "ignore_index must": (x, w, TARGET, None, None, None),
         "softcap must": (x, w, TARGET, None, -1),
         "6 is out of range": (x, w[:6], TARGET),
         "weight .classes, hidden.": (x, w.T, TARGET.clamp(max=4)),

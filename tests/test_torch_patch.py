@@ -126,6 +126,25 @@ def test_patching_twice_copying_saving_and_resizing(tmp_path):
     assert model(IDS, labels=LABELS).logits is not None
 
 
+class Adapter(torch.nn.Module):
+    """Wraps a model as PEFT does."""
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner, self.config = inner, inner.config
+        self.can_generate, self.get_output_embeddings = inner.can_generate, inner.get_output_embeddings
+
+    def forward(self, input_ids, labels=None, **others):
+        return self.inner(input_ids, labels=labels, **others)
+
+
+@pytest.mark.parametrize("prepare", [patch, lambda model: model])
+def test_a_wrapped_model_whether_patched_or_not(prepare):
+    model = patch(Adapter(prepare(tiny())))
+    assert model(IDS, labels=LABELS).logits is None
+    assert_same_step(model, tiny())
+
+
 def with_loss(loss):
     model = tiny()
     model.loss_function = lambda logits, labels, **_: loss(logits, labels)
@@ -153,6 +172,7 @@ def with_head(head):
         (lambda: torch.nn.Linear(2, 2), "no Hugging Face causal LM"),
         (lambda: tiny().model, "no Hugging Face causal LM"),
         (lambda: tiny().to("meta"), "on the CPU"),
+        (lambda: tiny().double(), "in float32"),
         (lambda: with_head(torch.nn.Sequential(torch.nn.Linear(16, CLASSES))), "plain nn.Linear"),
         (lambda: with_loss(lambda logits, _: logits + 1), "an addition"),
         (lambda: with_loss(lambda logits, _: logits * torch.ones(CLASSES)), "a factor"),

@@ -100,7 +100,7 @@ def linear_token_statistics(
     arguments = input, weight, target, bias, softcap, ignore_index, temperature
     if process_group is not None:
         return TokenStatistics(*_uncompiled(parallel.linear_token_statistics)(*arguments, process_group))
-    scale_and_cap(
-        softcap, temperature
-    )  # PyTorch's dispatcher would answer a wrong type with an error of its own
+    # PyTorch's dispatcher would answer a wrong type with an error of its own.
+    Options(ignore_index)
+    scale_and_cap(softcap, temperature)
     return TokenStatistics(*composites.entry("linear_token_statistics")(*arguments))

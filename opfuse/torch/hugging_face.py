@@ -66,8 +66,12 @@ def _require_causal_lm(model: Any) -> None:
 
 def _try_on_a_few_tokens(forward: _Forward) -> None:
     """So that a refusal comes now, and not in the first training step."""
-    if not _head_of(forward.model).weight.is_cpu:
-        raise OpfuseError(f"cannot patch {type(forward.model).__name__}: its head must be on the CPU")
+    weight = _head_of(forward.model).weight
+    if not weight.is_cpu or weight.dtype not in (torch.float32, torch.float16, torch.bfloat16):
+        raise OpfuseError(
+            f"cannot patch {type(forward.model).__name__}: "
+            "its head must be on the CPU, in float32, float16 or bfloat16"
+        )
     modes = {module: module.training for module in forward.model.modules()}
     tokens = torch.zeros(1, 4, dtype=torch.int64, device="cpu")
     try:
@@ -81,6 +85,11 @@ def _try_on_a_few_tokens(forward: _Forward) -> None:
         raise OpfuseError(f"cannot patch {type(forward.model).__name__}: it gives no loss for its labels")
 
 
+def _is_patched(module: torch.nn.Module) -> bool:
+    """Trainer wraps the forward in its turn, for mixed precision."""
+    return isinstance(inspect.unwrap(module.forward, stop=lambda each: isinstance(each, _Forward)), _Forward)
+
+
 def patch(causal_lm: Model) -> Model:
     """Changes the model in place and returns it. Given labels, it then returns its loss, and None for the logits.
 
@@ -88,7 +97,8 @@ def patch(causal_lm: Model) -> Model:
     """
     model: Any = causal_lm
     _require_causal_lm(model)
-    if not isinstance(inspect.unwrap(model.forward, stop=lambda each: isinstance(each, _Forward)), _Forward):
+    # A wrapper, such as PEFT's, may hold a model that is patched already.
+    if not any(map(_is_patched, model.modules())):
         forward = _Forward(model)
         _try_on_a_few_tokens(forward)
         model.forward = forward

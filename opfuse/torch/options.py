@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 import torch
@@ -15,7 +16,8 @@ _SMALLEST, _LARGEST = torch.finfo(torch.float32).tiny, torch.finfo(torch.float32
 
 
 def _require_between(name: str, value: Any, low: float, high: float, in_words: str) -> None:
-    if not isinstance(value, int | float | torch.SymFloat) or not low <= value <= high:
+    is_number = isinstance(value, Real | torch.SymFloat)
+    if not (is_number and low <= value <= high):
         raise OpfuseError(f"{name} must be a number {in_words}, not {value!r}")
 
 
@@ -26,6 +28,7 @@ def _require_positive(name: str, value: Any) -> None:
 def scale_and_cap(softcap: float | None, temperature: float = 1.0) -> tuple[float, float]:
     """The operators' two attributes. They scale and then cap, whereas a temperature divides capped logits."""
     _require_positive("temperature", temperature)
+    _require_positive("1 / temperature", 1 / temperature)
     if softcap is None:
         return 1 / temperature, 0.0
     _require_positive("softcap", softcap)
@@ -46,6 +49,10 @@ class Options:
     def __post_init__(self) -> None:
         if self.reduction not in ("mean", "sum", "none"):
             raise OpfuseError(f"the reduction must be 'mean', 'sum' or 'none', not {self.reduction!r}")
+        if not isinstance(self.ignore_index, Real | torch.SymInt | Tensor):
+            raise OpfuseError(f"ignore_index must be an integer, not {self.ignore_index!r}")
+        if self.shift not in (False, True):
+            raise OpfuseError(f"shift must be True or False, not {self.shift!r}")
         _require_between("label_smoothing", self.label_smoothing, 0, 1, "from 0 to 1")
         _require_between("z_loss", self.z_loss, 0, _LARGEST, "that is finite and not negative")
         scale_and_cap(self.softcap)

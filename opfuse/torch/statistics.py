@@ -57,6 +57,7 @@ def tokens_from(statistics: Sequence[Tensor], kept: Tensor, target: Tensor) -> t
     _, total, predicted, weighted, _, _, argmax = statistics
     log_prob = torch.where(kept, predicted - total.log(), 0.0)
     entropy = formulas.entropy(IN_TORCH, total, weighted)
+    argmax = argmax.clone()  # the backward pass reads the original, and the caller may mask this one in place
     return log_prob.reshape(target.shape), entropy.reshape(target.shape), argmax.reshape(target.shape)
 
 
