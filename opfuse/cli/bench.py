@@ -1,7 +1,10 @@
 """`opfuse bench`."""
 
+import statistics
 import tempfile
-from collections.abc import Mapping
+import time
+from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 import opfuse
@@ -11,8 +14,11 @@ from opfuse.core import io, progress
 from opfuse.core.graph.facts import Array
 from opfuse.core.inference import infer, interface
 from opfuse.core.io import arrays
+from opfuse.core.operators.operator import DOMAIN
 from opfuse.runtime.memory import peak_bytes
-from opfuse.runtime.runner import Runner, interleaved_seconds
+from opfuse.runtime.ratios import Ratio
+from opfuse.runtime.runner import Runner
+from opfuse.runtime.timing import Job, Timing, compare_speed
 from opfuse.verification.inputs import Trial, generate
 
 _USUAL = Trial(64)
@@ -25,6 +31,40 @@ def _inputs(original: Path, sizes: Mapping[str, int], given: Path | None) -> dic
         return interface.conform(model, arrays.read_npz(given))
     infer(model)
     return generate(interface.required_inputs(model), _USUAL)
+
+
+def _timing(original: Path, fused: Path, feed: Mapping[str, Array], threads: int, seconds: float) -> Timing:
+    def opened(model: Path) -> Job:
+        return partial(Runner(model, threads=threads), feed)
+
+    return compare_speed(partial(opened, original), partial(opened, fused), seconds)
+
+
+def _peaks(
+    models: Sequence[Path], feed: Mapping[str, Array], threads: int, seconds: float
+) -> list[tuple[int, ...]]:
+    """Each model's peaks in three processes, or two if time is up. Only one that needs opfuse pays for it."""
+    has_bfloat16 = any(array.dtype.kind == "V" for array in arrays.flattened(feed).values())
+    stock = [not (has_bfloat16 or io.is_text(m) or DOMAIN in io.load(m).opset_imports) for m in models]
+    deadline = time.perf_counter() + seconds
+    rounds: list[list[int]] = []
+    while len(rounds) < (3 if time.perf_counter() < deadline else 2):
+        rounds.append([peak_bytes(m, feed, threads, each) for m, each in zip(models, stock, strict=True)])
+    return list(zip(*rounds, strict=True))
+
+
+def describe_speed(speed: Ratio) -> str:
+    interval = " to ".join(f"{each / 100:.2f}x" for each in speed.percents)
+    if speed.is_measurable:
+        return f"{speed.value:.2f}x the speed ({interval})"
+    return f"no measurable difference ({interval} the speed)"
+
+
+def _describe_memory(share: Ratio) -> str:
+    interval = " to ".join(f"{each}%" for each in share.percents)
+    if share.is_measurable:
+        return f"{share.value:.0%} of the memory ({interval})"
+    return f"the same within the noise ({interval} of the memory)"
 
 
 def run_bench(
@@ -45,19 +85,20 @@ def run_bench(
         if fused is None:
             opfuse.optimize(original, verify=False).save(fused := Path(folder, "fused.onnx"))
         progress.step("Timing both models")
-        before, after = Runner(original, threads=threads), Runner(fused, threads=threads)
-        times = interleaved_seconds({"Original": lambda: before(feed), "Fused": lambda: after(feed)}, seconds)
+        timing = _timing(original, fused, feed, threads, seconds)
         progress.step("Measuring memory")
-        is_plain = not io.is_text(original)
-        peaks = peak_bytes(original, feed, threads, stock=is_plain), peak_bytes(fused, feed, threads)
+        before, after = _peaks([original, fused], feed, threads, seconds)
     say(
         "Inputs: "
         + ", ".join(f"{name} {list(array.shape)}" for name, array in arrays.flattened(feed).items())
     )
     rows = [
-        (name, f"{time * 1e3:.3f}", peak >> 20 if peak else "unknown")
-        for (name, time), peak in zip(times.items(), peaks, strict=True)
+        (name, f"{run * 1e3:.3f}", statistics.median_low(peaks) >> 20 or "unknown")
+        for name, run, peaks in (("Original", timing.before, before), ("Fused", timing.after, after))
     ]
     show_table(("Model", "Median time, ms", "Peak memory, MiB"), rows, numeric=True)
-    memory = f", in {peaks[1] / peaks[0]:.0%} of the memory" if all(peaks) else ""
-    say(f"{times['Original'] / times['Fused']:.2f}x the speed{memory}")
+    say(f"Time: {describe_speed(timing.speed)}")
+    if all(before + after):
+        say(f"Memory: {_describe_memory(Ratio.between(after, before))}")
+    if not timing.is_narrow:
+        say(f"Time was up after {timing.rounds} rounds. More --seconds would narrow the interval.")

@@ -175,7 +175,7 @@ def bench(
     dim: Sizes = None,
     threads: Annotated[int, typer.Option(min=0, help="Threads per session; 0 is ONNX Runtime's choice.")] = 0,
     inputs: Inputs = None,
-    seconds: Annotated[float, typer.Option(min=0, help="How long to time both.")] = 3,
+    seconds: Annotated[float, typer.Option(min=0, help="How long to time both, at most.")] = 10,
     plugin: Plugins = None,
 ) -> None:
     """Time a model against its fused form, in turns, and measure the peak memory of each."""

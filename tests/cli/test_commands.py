@@ -1,3 +1,4 @@
+import itertools
 import json
 from pathlib import Path
 
@@ -6,6 +7,7 @@ import onnx
 import pytest
 
 from opfuse import OpfuseError
+from opfuse.cli import bench
 from opfuse.cli.options import parse_dims
 from opfuse.core.io import arrays
 from opfuse.runtime import memory
@@ -103,6 +105,12 @@ def test_verify_takes_tolerances(cli):
 def test_bench(cli):
     done = cli("bench", "model.onnx", "--dim", "N=7", "--threads", "1", "--seconds", "0")
     assert (done.status, "x [7, 3, 4]" in done.out, "of the memory" in done.out) == (0, True, True)
+
+
+def test_bench_measures_a_model_against_itself_in_the_same_kind_of_process(cli, monkeypatch):
+    peaks = {True: itertools.cycle([100, 101, 102, 101]), False: itertools.repeat(150)}
+    monkeypatch.setattr(bench, "peak_bytes", lambda model, feed, threads, stock: next(peaks[stock]) << 20)
+    assert "the same within the noise" in cli("bench", "model.onnx", "model.onnx", "--seconds", "0").out
 
 
 def test_info(cli):
