@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from opfuse import plugins
+from opfuse import one_pass, plugins
 from opfuse.autodiff import add_gradients
 from opfuse.core import io, progress
 from opfuse.core.inference import infer
@@ -47,14 +47,15 @@ def grad(
         stale.type = stale.shape = None
     fused_nodes(model.graph)  # refuses illegal ones
     progress.step("Differentiating")
-    notes = add_gradients(model, of, wrt, trainable)
+    one_pass.part(model)
+    folder = as_folder(path_or_model_proto)
+    notes = add_gradients(model, of, wrt, trainable, then=one_pass.join if folder is None else None)
     if trainable:
         infer(model)
     bodies.attach_functions(model)
     marking.mark_if_ready(model)
     verdict = Verdict("skipped", "a gradient has no original to be compared with")
     report = Report("gradient", [], [], before, count_operators(model), verdict, notes)
-    folder = as_folder(path_or_model_proto)
     return (
         Result(model, report)
         if folder is None

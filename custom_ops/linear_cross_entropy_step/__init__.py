@@ -1,6 +1,6 @@
 """LinearCrossEntropyStep: a float32 LM head's losses together with the gradients of their weighted sum.
 
-`opfuse.torch` trains with it, since it needs three matrix products where separate passes need four. No rule writes it.
+`opfuse.torch` and `opfuse grad` use it, since it needs three matrix products where separate passes need four.
 The loss is PyTorch's unreduced cross_entropy, plus z_loss * logsumexp(logits)^2.
 A row whose target is no class has a target logit of 0 and a class weight of 1.
 """
@@ -178,6 +178,7 @@ LINEAR_CROSS_ENTROPY_STEP = register(
         in_cann=False,
         min_opset=11,
         example=example,
+        skips_unnamed_outputs=True,
         cases=(
             Case(
                 [(8,), (8, 3), (5, 3), (8,), (5,), (5,)],

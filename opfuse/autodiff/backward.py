@@ -2,7 +2,7 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import onnx
 import onnx_ir as ir
@@ -24,6 +24,8 @@ from opfuse.errors import OpfuseError, did_you_mean
 
 _OLDEST_OPSET = 9
 _Gradients = Sequence[ir.Value | None]
+# Rewrites the finished model, given `_Backward.owners` and `_Backward.douts`.
+_Rewrite = Callable[[ir.Model, Mapping[ir.Node, ir.Node], Mapping[ir.Node, _Gradients]], None]
 
 
 def _require_float(value: ir.Value, role: str) -> None:
@@ -41,6 +43,8 @@ class _Backward:
         self._terms[result].append(filled(b, 1, result, wide_dtype(result)))
         # The forward node whose gradient each new node is part of.
         self.owners: dict[ir.Node, ir.Node] = {}
+        # The gradients of each forward node's outputs.
+        self.douts: dict[ir.Node, _Gradients] = {}
         self.notes: list[str] = []
         for node in reversed(path.nodes):
             first = len(b.nodes)
@@ -56,7 +60,7 @@ class _Backward:
         return functools.reduce(self._b.Add, terms) if terms else None
 
     def _step(self, node: ir.Node) -> None:
-        douts = list(map(self.total, node.outputs))
+        douts = self.douts[node] = list(map(self.total, node.outputs))
         if not any(douts):
             return
         if node.domain not in ("", DOMAIN) or (not node.domain and node.op_type not in RULES):
@@ -142,7 +146,9 @@ def _split(given: str | Sequence[str], known: Sequence[str]) -> list[str]:
     return list(dict.fromkeys(filter(None, parts)))
 
 
-def add_gradients(model: ir.Model, of: str, wrt: str | Sequence[str], trainable: bool = False) -> list[str]:
+def add_gradients(
+    model: ir.Model, of: str, wrt: str | Sequence[str], trainable: bool = False, then: _Rewrite | None = None
+) -> list[str]:
     """Add the output `<name>_grad` for each name in `wrt`, and return notes. The model must have its facts."""
     graph, opset = model.graph, model.opset_imports.get("", 1)
     if opset < _OLDEST_OPSET:
@@ -182,6 +188,8 @@ def add_gradients(model: ir.Model, of: str, wrt: str | Sequence[str], trainable:
     originals.finish(keep=trainable)
     for value in sources.values() if trainable else ():
         _make_replaceable(graph, value)
+    if then:
+        then(model, backward.owners, backward.douts)
     model.ir_version = max(model.ir_version, 4)
     return originals.notes + backward.notes
 

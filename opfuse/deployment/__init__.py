@@ -13,7 +13,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from opfuse import optimizer, plugins
+from opfuse import one_pass, optimizer, plugins
 from opfuse import precision as float16
 from opfuse.ascend import input_shapes, kernels, manifest, readme, scripts, singleop
 from opfuse.ascend import whole_model as models_for_atc
@@ -122,6 +122,7 @@ def _prepare(model: ir.Model, sizes: Mapping[str, Size]) -> dict[str, Size]:
         contrib.expand(model)
     if any(node.domain == DOMAIN for node in graphs.all_nodes(model.graph)):
         infer(model)
+        one_pass.part(model)
         bodies.expand_expressions(model)
     return {name: size for name, size in sizes.items() if name not in fixed}
 

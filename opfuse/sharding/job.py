@@ -7,7 +7,7 @@ import os
 import numpy as np
 import onnx_ir as ir
 
-from opfuse import optimizer
+from opfuse import one_pass, optimizer
 from opfuse.core import io, progress
 from opfuse.core.building import weights
 from opfuse.core.graph import graphs
@@ -80,6 +80,7 @@ def shard(source: io.ModelSource, folder: str | os.PathLike[str], ranks: int) ->
         raise OpfuseError(f"--ranks must be 1 or more, not {ranks!r}")
     progress.step("Reading the model")
     model = load_whole(source)
+    one_pass.part(model)
     _require_shardable(model, optimizer.rewrite(model))
     _gather_weights(model)
     return write_shards(model, folder, int(ranks))

@@ -27,7 +27,7 @@ from support import (
 TARGET = np.array([3, -100, 0, 129, 129, 7])
 T = torch.from_numpy(TARGET)
 HIDDEN, WEIGHT, BIAS = normal(6, 8), normal(8, 130) / 3, normal(130)
-HEAD_GRAD = "FusedLinearCrossEntropyLossGrad"
+HEAD_GRAD, STEP = "FusedLinearCrossEntropyLossGrad", "LinearCrossEntropyStep"
 
 
 def gradients(original, feed, expected, of="y", tolerance=2e-5, fuse=True, **options):
@@ -65,17 +65,17 @@ def test_the_head(dtype, tolerance, reduction):
     h, w, c = (each.astype(dtype) for each in (HIDDEN, WEIGHT, BIAS))
     expected = by_name(lambda h, w, c: F.cross_entropy(h @ w + c, T, reduction=reduction), h=h, w=w, c=c)
     result = gradients(head(dtype, 13, reduction), {"h": h, "t": TARGET}, expected, tolerance=tolerance)
-    assert operators(result.model)[HEAD_GRAD] == 1
+    assert operators(result.model)[STEP if dtype == np.float32 else HEAD_GRAD] == 1
     assert not operators(result.model).keys() & {"Gemm", "MatMul"}
     assert "w" not in [each.name for each in result.model.graph.initializer]
 
 
-@pytest.mark.parametrize(("name", "computed"), [("h", 0), ("w", 1), ("c", 2)])
+@pytest.mark.parametrize(("name", "computed"), [("h", 1), ("w", 2), ("c", 3)])
 def test_only_the_wanted_product_is_computed(name, computed):
     expected = by_name(lambda h, w, c: F.cross_entropy(h @ w + c, T), h=HIDDEN, w=WEIGHT, c=BIAS)
     result = gradients(head(), {"h": HIDDEN, "t": TARGET}, {name: expected[name]})
-    [node] = [each for each in fused_nodes(result.model) if each.op_type == HEAD_GRAD]
-    assert [index for index, output in enumerate(node.output) if output] == [computed]
+    [node] = [each for each in fused_nodes(result.model) if each.op_type == STEP]
+    assert [index for index, output in enumerate(node.output) if output] == [0, computed]
 
 
 def test_the_loss_alone_is_softmax_minus_one_hot():
@@ -162,7 +162,7 @@ def test_a_learnt_temperature():
         w=WEIGHT,
         heat=np.float32([0.7]),
     )
-    assert HEAD_GRAD in operators(gradients(original, {"h": HIDDEN, "t": TARGET}, expected).model)
+    assert STEP in operators(gradients(original, {"h": HIDDEN, "t": TARGET}, expected).model)
 
 
 @pytest.mark.parametrize("node", ["Max(p, zero)", "ReduceMax(p, last)"])
