@@ -57,6 +57,20 @@ void read_block(const Matrices& from, int64_t rows, int64_t columns, float* to, 
   }
 }
 
+struct FloatRows {
+  const float* data;
+  int64_t stride;
+};
+
+// A block that is padded as by read_block. It is copied only if it must be.
+FloatRows as_floats(const Matrices& from, int64_t rows, int64_t columns, float* buffer) {
+  if (from.dtype == DType::kFloat32 && rows % kLanes == 0 && columns % kLanes == 0) {
+    return {reinterpret_cast<const float*>(from.data), from.row_stride / 4};
+  }
+  read_block(from, rows, columns, buffer, padded_row(columns));
+  return {buffer, padded_row(columns)};
+}
+
 template <class T>
 void write_floats(const float* from, float factor, int64_t count, void* to) {
   transform(static_cast<T*>(to), count, false, [=](auto lanes) { return lanes(from) * factor; });
@@ -82,27 +96,6 @@ void transpose_block(const float* from, int64_t from_stride, int64_t rows, int64
     }
   }
 }
-
-// Rows that are needed soon. They arrive a few at a time, while the present ones keep the core busy.
-struct Upcoming {
-  uintptr_t row = 0;
-  int64_t stride = 0, bytes = 0, left = 0;
-
-  Upcoming() = default;
-  Upcoming(const Matrices& first, int64_t rows, int64_t columns)
-      : row(reinterpret_cast<uintptr_t>(first.data)),
-        stride(first.row_stride),
-        bytes(columns * first.column_stride),
-        left(rows) {}
-
-  OPFUSE_INLINE void fetch(int64_t rows) {
-    for (; rows > 0 && left > 0; --rows, --left, row += stride) {
-      for (uintptr_t line = row / 64 * 64; line < row + bytes; line += 64) {
-        __builtin_prefetch(reinterpret_cast<const void*>(line), 0, /*into L2*/ 2);
-      }
-    }
-  }
-};
 
 }  // namespace
 }  // namespace opfuse::simd

@@ -14,20 +14,6 @@ struct Partial {
       : weighted(state), max(state[partial_size(value_size) - 2]), sum(state[partial_size(value_size) - 1]) {}
 };
 
-struct FloatRows {
-  const float* data;
-  int64_t stride;
-};
-
-// A block that is padded as by read_block. It is copied only if it must be.
-FloatRows as_floats(const Matrices& from, int64_t rows, int64_t columns, float* buffer) {
-  if (from.dtype == DType::kFloat32 && rows % kLanes == 0 && columns % kLanes == 0) {
-    return {reinterpret_cast<const float*>(from.data), from.row_stride / 4};
-  }
-  read_block(from, rows, columns, buffer, padded_row(columns));
-  return {buffer, padded_row(columns)};
-}
-
 void multiply_keys(const float* query, int64_t size, FloatRows keys, int64_t count, float scale, float* scores) {
   for (int64_t first = 0; first < count; first += kLanes) {
     Vec sums[kLanes] = {};
@@ -100,7 +86,7 @@ void attend_partly(const AttentionJob& job, int64_t batch, int64_t key_head, Spa
       for (int name = 0; name < kTermCount; ++name) {
         if (!job.terms[name].values.data) continue;
         read_rows(corner(job.terms[name].values, batch, head, position, first), 1, count, term, 0);
-        apply_term(job, name, term, scores, 1, count);
+        apply_term(job, name, term, scores, count);
       }
       for (int64_t key = 0; job.causal && key < count; key += kLanes) {
         hide_lanes(scores + key, position + job.causal_offset + 1 - first - key, kLanes);

@@ -53,6 +53,25 @@ struct Span {
   int64_t first, count;
 };
 
+// A task: some queries of one head.
+struct Queries {
+  int64_t batch, head;
+  Span rows;
+};
+
+// How the queries are cut into tasks. Each thread takes the next one when it is free.
+struct QueryTasks {
+  int64_t count, per_head, queries_in_each;
+  const int64_t* next;  // other threads change it
+};
+
+static inline Queries queries_of(const AttentionJob& job, const QueryTasks& tasks, int64_t index) {
+  // Under a causal mask the last queries take longest, so they start first.
+  const int64_t head = index / tasks.per_head, first = (tasks.per_head - 1 - index % tasks.per_head) * tasks.queries_in_each;
+  const int64_t left = job.queries - first;
+  return {head / job.heads, head % job.heads, {first, left < tasks.queries_in_each ? left : tasks.queries_in_each}};
+}
+
 // The most tiles of queries in one task. They share the copying of keys and values.
 constexpr int64_t kMaxPanels = 4;
 
@@ -61,7 +80,7 @@ static constexpr int64_t padded_row(int64_t size) { return (size + 15) / 16 * 16
 
 // Floats of working memory, for a task of that many tiles of queries.
 static constexpr int64_t attention_scratch(int64_t panels, int64_t head_size, int64_t value_size) {
-  return kTile * (3 * kTile + (panels + 1) * (padded_row(head_size) + padded_row(value_size)));
+  return kTile * (2 * kTile + (panels + 1) * (padded_row(head_size) + padded_row(value_size)));
 }
 
 // Floats that hold one query's state after some keys: the sum of weighted values, the maximum, and the weights' sum.
@@ -74,7 +93,7 @@ struct AttentionLoops {
   // The largest size of a key's element, or infinity unless all keys and values are finite.
   float (*key_magnitude)(const AttentionJob& job, int64_t batch, int64_t key_head);
   // Writes the output of up to kMaxPanels tiles of queries.
-  void (*attend)(const AttentionJob& job, int64_t batch, int64_t head, Span queries, float* scratch);
+  void (*attend)(const AttentionJob& job, const QueryTasks& tasks, int64_t index, float* scratch);
   // For few queries: the state after these keys, of each query of each head that shares them, `stride` apart.
   void (*attend_partly)(const AttentionJob& job, int64_t batch, int64_t key_head, Span keys, float* partials,
                         int64_t stride, float* scratch);

@@ -1,6 +1,7 @@
 // Queries lie on the lanes, so a query's maximum and sum need no step across lanes.
 #pragma once
 
+#include "attention/prefetching.h"
 #include "attention/scores.h"
 #include "attention/skipping.h"
 
@@ -61,15 +62,11 @@ OPFUSE_INLINE void multiply_lanes(const Product& product, int64_t row, int64_t l
   multiply_part<kRows, kWidth>(product, row, lane);
 }
 
-struct Ahead {
-  Upcoming keys, values, term, output;
-};
-
 // Rows go in sixes and fours, so up to three rows of padding are computed too.
-void multiply(const Product& product, int64_t rows, int64_t lanes, Ahead& ahead) {
+void multiply(const Product& product, int64_t rows, int64_t lanes, Upcoming& upcoming) {
   for (int64_t lane = 0; lane < lanes; lane += kVectors * kLanes) {
     for (int64_t row = 0, left = (rows + 3) / 4 * 4; left > 0;) {
-      ahead.keys.fetch(1), ahead.values.fetch(1), ahead.term.fetch(3), ahead.output.fetch(1);
+      upcoming.fetch();
       const int64_t taken = left == 4 || left == 8 ? 4 : 6;
       if (taken == 6) {
         multiply_lanes<6>(product, row, lane, lanes - lane);
@@ -93,18 +90,18 @@ struct Panel {
 
 class ManyQueries {
  public:
-  ManyQueries(const AttentionJob& job, int64_t batch, int64_t head, Span queries, float* scratch)
-      : job_(job), batch_(batch), head_(head), key_head_(head / job.heads_per_key) {
+  ManyQueries(const AttentionJob& job, const QueryTasks& tasks, const Queries& task, float* scratch)
+      : job_(job), tasks_(tasks), batch_(task.batch), head_(task.head), key_head_(head_ / job.heads_per_key), queries_(task.rows) {
+    const Span queries = task.rows;
     key_stride_ = padded_row(job.head_size), value_stride_ = padded_row(job.value_size);
     const auto take = [&](int64_t rows) { return (scratch += rows * kTile) - rows * kTile; };
-    scores_ = take(kTile), term_ = take(2 * kTile), keys_ = take(key_stride_), values_ = take(value_stride_);
+    scores_ = take(kTile), term_ = take(kTile), keys_ = take(key_stride_), values_ = take(value_stride_);
     for (int64_t first = 0; first < queries.count; first += kTile) {
       Panel& panel = panels_[panel_count_++];
       panel.queries = {queries.first + first, smaller(kTile, queries.count - first)};
       panel.scaled = take(key_stride_), panel.weighted = take(value_stride_);
       start(panel);
     }
-    ahead_.output = Upcoming(corner(job.output, batch, head, queries.first), queries.count, job.value_size);
   }
 
   void run() {
@@ -158,6 +155,9 @@ class ManyQueries {
         const TilePlace tile{batch_, head_, panels_[p].queries, keys};
         if (is_hidden(tile) != hidden || (hidden && has_no_effect(panels_[p], tile, lowest_max[p]))) continue;
         if (!is_loaded) load_keys(keys);
+        expect_terms(p + 1 < panel_count_ ? TilePlace{batch_, head_, panels_[p + 1].queries, keys}
+                                          : TilePlace{batch_, head_, panels_[0].queries, keys_after(keys)});
+        if (!is_loaded) expect_after(keys);
         is_loaded = true;
         score(panels_[p], tile);
         fold(panels_[p], keys.count);
@@ -166,31 +166,52 @@ class ManyQueries {
   }
 
   void load_keys(Span keys) {
-    const Matrices key = corner(job_.key, batch_, key_head_, keys.first);
+    key_rows_ = as_floats(corner(job_.key, batch_, key_head_, keys.first), keys.count, job_.head_size, keys_);
     const Matrices value = corner(job_.value, batch_, key_head_, keys.first);
-    read_block(key, keys.count, job_.head_size, keys_, key_stride_);
-    read_rows(value, keys.count, job_.value_size, values_, value_stride_);
-    if (const int64_t coming = smaller(kTile, job_.keys - keys.first - kTile); coming > 0) {
-      ahead_.keys = Upcoming(corner(key, 0, 0, kTile), coming, job_.head_size);
-      ahead_.values = Upcoming(corner(value, 0, 0, kTile), coming, job_.value_size);
+    if constexpr (kVectors * kLanes == kTile) {
+      value_rows_ = as_floats(value, keys.count, job_.value_size, values_);
+    } else {
+      // Narrower products read the values several times, and distant rows would push each other out of L1.
+      read_rows(value, keys.count, job_.value_size, values_, value_stride_);
+      value_rows_ = {values_, value_stride_};
     }
+  }
+
+  Span keys_after(Span keys) const { return {keys.first + kTile, smaller(kTile, job_.keys - keys.first - kTile)}; }
+
+  void expect_keys(int64_t batch, int64_t key_head, Span keys) {
+    upcoming_.add(corner(job_.key, batch, key_head, keys.first), keys.count, job_.head_size);
+    upcoming_.add(corner(job_.value, batch, key_head, keys.first), keys.count, job_.value_size);
+  }
+
+  void expect_terms(const TilePlace& tile) {
+    for (int name = 0; name < kTermCount && tile.keys.count > 0; ++name) {
+      if (summary_of(job_.terms[name], tile).is_zero || is_hidden(tile)) continue;
+      upcoming_.add(term_of(name, tile), tile.queries.count, tile.keys.count);
+      if (job_.terms[name].values.row_stride) upcoming_.hurry();
+    }
+  }
+
+  void expect_after(Span keys) {
+    if (job_.keys <= kTile / 2) return;  // there is too little work to hide anything behind
+    if (keys_after(keys).count > 0) expect_keys(batch_, key_head_, keys_after(keys));
+    if (keys.first == 0) upcoming_.add(corner(job_.output, batch_, head_, queries_.first), queries_.count, job_.value_size);
+    if (keys_after(keys).count > 0) return;
+    // This task is about to end, so its thread is the likeliest to take the next one.
+    const int64_t index = __atomic_load_n(tasks_.next, __ATOMIC_RELAXED);
+    if (index >= tasks_.count) return;
+    const Queries next = queries_of(job_, tasks_, index);
+    upcoming_.add(corner(job_.query, next.batch, next.head, next.rows.first), next.rows.count, job_.head_size);
+    expect_keys(next.batch, next.head / job_.heads_per_key, {0, smaller(kTile, job_.keys)});
   }
 
   // scores_[key][query], with every term applied.
   void score(const Panel& panel, const TilePlace& tile) {
     const int64_t queries = tile.queries.count, keys = tile.keys.count;
-    // The first term that the tile reads arrives during its product.
-    for (int name = kTermCount - 1; name >= 0; --name) {
-      if (!summary_of(job_.terms[name], tile).is_zero) ahead_.term = Upcoming(term_of(name, tile), queries, keys);
-    }
-    multiply({keys_, key_stride_, 1, panel.scaled, job_.head_size, scores_, nullptr}, keys, queries, ahead_);
+    multiply({key_rows_.data, key_rows_.stride, 1, panel.scaled, job_.head_size, scores_, nullptr}, keys, queries, upcoming_);
     if (job_.softcap > 0) cap(scores_, keys, queries, job_.softcap);
     for (int name = 0; name < kTermCount; ++name) {
-      if (summary_of(job_.terms[name], tile).is_zero) continue;
-      float* transposed = term_ + kTile * kTile;
-      read_block(term_of(name, tile), queries, keys, term_, kTile);
-      transpose_block(term_, kTile, queries, keys, transposed, kTile);
-      apply_term(job_, name, transposed, scores_, keys, queries);
+      if (!summary_of(job_.terms[name], tile).is_zero) apply(name, term_of(name, tile), keys, queries);
     }
     for (int64_t key = 0; job_.causal && key < keys; ++key) {
       const int64_t first_seeing = tile.keys.first + key - job_.causal_offset - tile.queries.first;
@@ -200,37 +221,62 @@ class ManyQueries {
     }
   }
 
-  Matrices term_of(int name, const TilePlace& tile) const {
-    return corner(job_.terms[name].values, batch_, head_, tile.queries.first, tile.keys.first);
+  void apply(int name, const Matrices& term, int64_t keys, int64_t queries) {
+    if (term.row_stride == 0) {
+      read_rows(term, 1, keys, term_, 0);
+      for (int64_t key = 0; key < keys; ++key) {
+        for (int64_t lane = 0; lane < queries; lane += kLanes) {
+          float* scores = scores_ + key * kTile + lane;
+          store(scores, with_term(load(scores), name, splat(term_[key]), job_.mask_value));
+        }
+      }
+    } else if (term.dtype == DType::kFloat32 && term.column_stride && keys % kLanes == 0 && queries % kLanes == 0) {
+      const float* in_place = reinterpret_cast<const float*>(term.data);
+      apply_transposed(name, in_place, term.row_stride / 4, job_.mask_value, scores_, keys, queries);
+    } else {
+      read_block(term, queries, keys, term_, kTile);
+      apply_transposed(name, term_, kTile, job_.mask_value, scores_, keys, queries);
+    }
   }
 
-  // Turns the scores into weights, and adds them and their values to the panel's.
+  Matrices term_of(int name, const TilePlace& tile) const {
+    return corner(job_.terms[name].values, tile.batch, tile.head, tile.queries.first, tile.keys.first);
+  }
+
+  // Turns the scores of kWidth vectors of queries into weights. `kept` gets the factor for their earlier sums.
+  template <int kWidth>
+  void weigh(Panel& panel, int64_t lane, int64_t keys, float* kept) {
+    float* const first = scores_ + lane;
+    const float* const end = first + keys * kTile;
+    Vec highest[kWidth], sums[kWidth] = {};
+    for (int v = 0; v < kWidth; ++v) highest[v] = load(panel.max + lane + v * kLanes);
+    for (const float* row = first; row != end; row += kTile) {
+      for (int v = 0; v < kWidth; ++v) highest[v] = max(load(row + v * kLanes), highest[v]);
+    }
+    for (float* row = first; row != end; row += kTile) {
+#pragma GCC unroll 4
+      for (int v = 0; v < kWidth; ++v) {
+        const Vec weight = weight_of(load(row + v * kLanes) - highest[v]);
+        store(row + v * kLanes, weight);
+        sums[v] += weight;
+      }
+    }
+    for (int v = 0; v < kWidth; ++v, lane += kLanes) {
+      const Vec factor = weight_of(load(panel.max + lane) - highest[v]);
+      store(kept + lane, factor);
+      store(panel.max + lane, highest[v]);
+      store(panel.sum + lane, fma(load(panel.sum + lane), factor, sums[v]));
+    }
+  }
+
+  // Adds the tile's weights and their values to the panel's.
   void fold(Panel& panel, int64_t keys) {
     alignas(64) float kept[kTile];
-    for (int64_t lane = 0; lane < panel.queries.count; lane += kLanes) {
-      float* scores = scores_ + lane;
-      const Vec before = load(panel.max + lane);
-      Vec highest[4] = {before, before, before, before};
-      int64_t key = 0;
-      for (; key + 4 <= keys; key += 4) {
-        for (int k = 0; k < 4; ++k) highest[k] = max(load(scores + (key + k) * kTile), highest[k]);
-      }
-      for (; key < keys; ++key) highest[0] = max(load(scores + key * kTile), highest[0]);
-      const Vec now = max(max(highest[0], highest[1]), max(highest[2], highest[3]));
-      Vec sum = {};
-#pragma GCC unroll 2
-      for (key = 0; key < keys; ++key) {
-        const Vec weight = weight_of(load(scores + key * kTile) - now);
-        store(scores + key * kTile, weight);
-        sum += weight;
-      }
-      const Vec factor = weight_of(before - now);
-      store(kept + lane, factor);
-      store(panel.max + lane, now);
-      store(panel.sum + lane, fma(load(panel.sum + lane), factor, sum));
-    }
-    multiply({values_, 1, value_stride_, scores_, keys, panel.weighted, kept}, job_.value_size, panel.queries.count,
-             ahead_);
+    const int64_t lanes = whole_vectors(panel.queries.count);
+    int64_t lane = 0;
+    for (; lane + 4 * kLanes <= lanes; lane += 4 * kLanes) weigh<4>(panel, lane, keys, kept);
+    for (; lane < lanes; lane += kLanes) weigh<1>(panel, lane, keys, kept);
+    multiply({value_rows_.data, 1, value_rows_.stride, scores_, keys, panel.weighted, kept}, job_.value_size, lanes, upcoming_);
   }
 
   void finish(const Panel& panel) {
@@ -253,16 +299,19 @@ class ManyQueries {
   }
 
   const AttentionJob& job_;
+  const QueryTasks& tasks_;
   const int64_t batch_, head_, key_head_;
+  const Span queries_;
   int64_t key_stride_, value_stride_, panel_count_ = 0;
   float *scores_, *term_, *keys_, *values_;
   Panel panels_[kMaxPanels];
-  Ahead ahead_;
+  FloatRows key_rows_, value_rows_;
+  Upcoming upcoming_;
 };
 
-void attend(const AttentionJob& job, int64_t batch, int64_t head, Span queries, float* scratch) {
+void attend(const AttentionJob& job, const QueryTasks& tasks, int64_t index, float* scratch) {
   [[maybe_unused]] const SubnormalsFlushed flushed;
-  ManyQueries(job, batch, head, queries, scratch).run();
+  ManyQueries(job, tasks, queries_of(job, tasks, index), scratch).run();
 }
 
 }  // namespace

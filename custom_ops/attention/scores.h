@@ -14,8 +14,12 @@ constexpr float kLowest = -3.40282347e38f;
 // exp(x), for x of 0 or less. Below -88 it is exactly 0, while subnormals are flushed.
 OPFUSE_INLINE Vec weight_of(Vec x) {
 #if defined(__AVX512DQ__)
-  const Vec power = x * kLog2e, fraction = _mm512_reduce_ps(power, _MM_FROUND_TO_NEAREST_INT);
-  return _mm512_scalef_ps(exp2_fraction(fraction), power - fraction);
+  const Vec power = x * kLog2e, f = _mm512_reduce_ps(power, _MM_FROUND_TO_NEG_INF);
+  // A minimax fit of 2^f from 0 to 1, with a relative error below 1e-7.
+  Vec p = fma(splat(0.00186712982f), f, splat(0.00901703071f));
+  p = fma(fma(p, f, splat(0.0557999127f)), f, splat(0.240164444f));
+  p = fma(fma(p, f, splat(0.693151295f)), f, splat(1.0f));
+  return _mm512_scalef_ps(p, power);  // which rounds its exponent down
 #else
   return add_exp(Vec{}, x);
 #endif
@@ -40,12 +44,28 @@ void cap(float* scores, int64_t rows, int64_t columns, float softcap) {
   }
 }
 
-void apply_term(const AttentionJob& job, int name, const float* term, float* scores, int64_t rows, int64_t columns) {
-  const Vec mask_value = splat(job.mask_value);
-  for (int64_t row = 0; row < rows; ++row, scores += kTile, term += kTile) {
-    for (int64_t i = 0; i < columns; i += kLanes) {
-      const Vec score = load(scores + i), amount = load(term + i);
-      store(scores + i, name != kMask ? score + amount : amount == 0 ? score : mask_value);
+OPFUSE_INLINE Vec with_term(Vec score, int name, Vec amount, float mask_value) {
+  return name != kMask ? score + amount : amount == 0 ? score : splat(mask_value);
+}
+
+void apply_term(const AttentionJob& job, int name, const float* term, float* scores, int64_t count) {
+  for (int64_t i = 0; i < count; i += kLanes) store(scores + i, with_term(load(scores + i), name, load(term + i), job.mask_value));
+}
+
+// scores[key][query] gets term[query][key]. Both are padded to whole vectors.
+void apply_transposed(int name, const float* term, int64_t stride, float mask_value, float* scores, int64_t keys,
+                      int64_t queries) {
+  for (int64_t query = 0; query < queries; query += kLanes) {
+    for (int64_t key = 0; key < keys; key += kLanes) {
+      Vec square[kLanes];
+#pragma GCC unroll 16
+      for (int k = 0; k < kLanes; ++k) square[k] = load(term + (query + k) * stride + key);
+      transpose(square);
+#pragma GCC unroll 16
+      for (int k = 0; k < kLanes; ++k) {
+        float* row = scores + (key + k) * kTile + query;
+        store(row, with_term(load(row), name, square[k], mask_value));
+      }
     }
   }
 }

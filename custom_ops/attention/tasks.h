@@ -1,7 +1,6 @@
 // Cuts attention into tasks. They depend on the shapes alone, so results do not depend on the thread count.
 #pragma once
 
-#include <atomic>
 #include <cmath>
 #include <optional>
 
@@ -33,20 +32,20 @@ class Tasks {
 
   // Calls task(index, scratch). Tasks differ in length, so each thread takes the next when it is free.
   template <class Task>
-  void share_out(int64_t count, int64_t panels, const Task& task) const {
+  void share_out(int64_t count, int64_t panels, const Task& task) {
     const double lanes = std::max<int64_t>(job_.queries, 4);
     const double work = lanes * job_.batch * job_.heads * job_.keys * (job_.head_size + job_.value_size);
-    std::atomic<int64_t> next = 0;
+    const auto take = [this] { return __atomic_fetch_add(&next_task_, 1, __ATOMIC_RELAXED); };
     pool_.parallel_for(work < kLeastToShare ? 1 : std::min(count, kMaxWorkers), 1, [&](int64_t, int64_t) {
       std::optional<Scratch> scratch;
-      for (int64_t index = next++; index < count; index = next++) {
+      for (int64_t index = take(); index < count; index = take()) {
         if (!scratch) scratch.emplace(simd::attention_scratch(panels, job_.head_size, job_.value_size));
         task(index, scratch->get());
       }
     });
   }
 
-  void run_few_queries() const {
+  void run_few_queries() {
     const int64_t groups = job_.batch * key_heads(), rows_in_group = job_.heads_per_key * job_.queries;
     const int64_t wanted_length = ceil_div(job_.keys, ceil_div(kWantedTasks, groups));
     const int64_t length = std::max(kLeastKeysInPart, ceil_div(wanted_length, kTile) * kTile);
@@ -106,17 +105,15 @@ class Tasks {
     const int64_t heads = job_.batch * job_.heads, tiles = ceil_div(job_.queries, kTile);
     const int64_t most_panels = std::clamp<int64_t>(heads * tiles / kWantedTasks, 1, simd::kMaxPanels);
     const int64_t per_head = ceil_div(tiles, most_panels), panels = ceil_div(tiles, per_head);
-    share_out(heads * per_head, panels, [&](int64_t index, float* scratch) {
-      // Under a causal mask the last queries take longest, so they start first.
-      const int64_t head = index / per_head, first = (per_head - 1 - index % per_head) * panels * kTile;
-      const simd::Span queries{first, std::min(panels * kTile, job_.queries - first)};
-      loops_.attend(job_, head / job_.heads, head % job_.heads, queries, scratch);
-    });
+    const simd::QueryTasks tasks{heads * per_head, per_head, panels * kTile, &next_task_};
+    share_out(tasks.count, panels, [&](int64_t index, float* scratch) { loops_.attend(job_, tasks, index, scratch); });
   }
 
   simd::AttentionJob job_;
   const Pool& pool_;
   const simd::AttentionLoops& loops_;
+  // No std::atomic, since the loops read it too. It has a cache line to itself.
+  alignas(64) int64_t next_task_ = 0;
 };
 
 }  // namespace opfuse::attention

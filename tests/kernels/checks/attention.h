@@ -56,5 +56,6 @@ void check_attention() {
     }
     check_attention_of(DType::kFloat32, 1, 200, 32, 80, masked);
     check_attention_of(DType::kFloat32, 110, 140, 4, 6, masked);
+    check_attention_of(DType::kFloat32, 64, 80, 16, 16, masked);  // read in place
   }
 }
