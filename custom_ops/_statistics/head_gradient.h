@@ -33,12 +33,16 @@ class Product {
   int64_t tasks(int64_t rows) const { return ceil_div(rows, kTileClasses) * strips_; }
 
   void add(int64_t task, const float* left, int64_t rows, float* sums) const {
-    const int64_t first = task / strips_ * kTileClasses, begin = task % strips_ * kStrip;
+    // Neighbouring tasks share a strip, since the product prefetches only its left factor.
+    const int64_t down = ceil_div(rows, kTileClasses), first = task % down * kTileClasses, begin = task / down * kStrip;
     const int64_t lanes = std::min(kStrip, width_ - begin);
+    const int64_t count = std::min(kTileClasses, rows - first);
+    const float *left_rows = left + first * depth_, *strip = right_.get() + begin * depth_;
+    const simd::MatrixLoops& loops = simd::loops_for<simd::MatrixLoops>(DType::kFloat32);
+    if (lanes == kStrip) return loops.accumulate({sums + first * width_ + begin, count, lanes}, width_, strip, depth_, left_rows);
     const Scratch scratch(Head::kTileSize);
-    const simd::Tile tile{scratch.get(), std::min(kTileClasses, rows - first), std::max(lanes, simd::kMinLanes)};
-    simd::loops_for<simd::MatrixLoops>(DType::kFloat32)
-        .project(tile, right_.get() + begin * depth_, depth_, left + first * depth_, nullptr);
+    const simd::Tile tile{scratch.get(), count, std::max(lanes, simd::kMinLanes)};
+    loops.project(tile, strip, depth_, left_rows, nullptr);
     for (int64_t row = 0; row < tile.classes; ++row) {
       float* target = sums + (first + row) * width_ + begin;
       for (int64_t lane = 0; lane < lanes; ++lane) target[lane] += tile.logits[row * kTileTokens + lane];

@@ -8,8 +8,9 @@ namespace opfuse::simd {
 namespace {
 
 // The block of logits that the registers hold: kRows classes by one panel of tokens.
-constexpr int kRows = kRegisters >= 32 ? 12 : 6;
-constexpr int kPanel = 2 * kLanes;
+// Twelve rows of two vectors need more loads and addresses, and are a fifth slower with AVX-512.
+constexpr int kRows = 6, kPanelVectors = kRegisters >= 32 ? 4 : 2;
+constexpr int kPanel = kPanelVectors * kLanes;
 // How much of the hidden size is taken at once. The padding keeps rows out of each other's cache sets.
 constexpr int64_t kDepth = 768;
 constexpr int64_t kRowStride = kDepth + 16;
@@ -48,46 +49,86 @@ void pack_columns(const void* data, int64_t stride, int64_t lanes, int64_t depth
 }
 
 // Weights that are needed soon. They arrive while the present ones keep the core busy.
-struct Upcoming {
-  uintptr_t first_row, row_stride, element_size;
-  int64_t rows;
-
-  OPFUSE_INLINE void prefetch(int64_t k) const {
-    for (int64_t r = 0; r < rows; ++r) {
-      __builtin_prefetch(reinterpret_cast<const void*>(first_row + r * row_stride + k * element_size));
-    }
+class Upcoming {
+ public:
+  Upcoming(uintptr_t first_row, int64_t row_bytes, int64_t rows, int64_t element_size) : element_size_(element_size) {
+    for (int r = 0; r < kTurns; ++r) rows_[r] = first_row + smaller(r, rows - 1) * row_bytes;
   }
+
+  // For every second k. The rows take turns, since a loop over them would make the product's own loop unpredictable.
+  OPFUSE_INLINE void prefetch(uint64_t k) const {
+    __builtin_prefetch(reinterpret_cast<const void*>(rows_[k / 2 % kTurns] + k * element_size_));
+  }
+
+ private:
+  static constexpr int kTurns = kLine / 4 / 2;
+  uintptr_t rows_[kTurns];
+  const uint64_t element_size_;
+};
+
+// Where some rows of results go.
+struct Target {
+  float* data;
+  int64_t stride, rows;
+  bool adds;
 };
 
 // out[r][lane] (+)= the sum over k of rows[r][k] * panel[k][lane]. Inlining it makes GCC spill a sum.
 template <int kVectors>
 __attribute__((noinline)) void multiply(const float* rows, int64_t stride, const float* panel, int64_t depth,
-                                        float* out, bool add, const Upcoming& upcoming) {
+                                        const Target& out, const Upcoming& upcoming) {
   Vec sums[kRows][kVectors] = {};
-  for (int64_t k = 0; k < depth;) {
-    upcoming.prefetch(k);
-#pragma GCC unroll 1
-    for (const int64_t end = smaller(k + kLine / 4, depth); k < end; ++k) {
-      Vec tokens[kVectors];
-      for (int v = 0; v < kVectors; ++v) tokens[v] = load(panel + k * kPanel + v * kLanes);
-#pragma GCC unroll 12
-      for (int r = 0; r < kRows; ++r) {
-        const Vec weight = splat(rows[r * stride + k]);
-        for (int v = 0; v < kVectors; ++v) sums[r][v] = fma(weight, tokens[v], sums[r][v]);
-      }
+  const auto step = [&]() __attribute__((always_inline)) {
+    Vec tokens[kVectors];
+#pragma GCC unroll 4
+    for (int v = 0; v < kVectors; ++v) tokens[v] = load(panel + v * kLanes);
+#pragma GCC unroll 6
+    for (int r = 0; r < kRows; ++r) {
+      const Vec weight = splat(rows[r * stride]);
+#pragma GCC unroll 4
+      for (int v = 0; v < kVectors; ++v) sums[r][v] = fma(weight, tokens[v], sums[r][v]);
     }
+    panel += kPanel, ++rows;
+    asm("" : "+r"(rows));  // or GCC keeps an address for each row of each step, and runs out of registers
+  };
+  if (depth % 2) step();
+  int64_t k = depth % 2;
+  const auto run_to = [&](int64_t end) __attribute__((always_inline)) {
+#pragma GCC unroll 1
+    for (; k < end; k += 2) {
+      upcoming.prefetch(k);
+      step();
+      step();
+    }
+  };
+  // What is added to arrives a row at a time, since a burst would hold up the loads.
+  for (int64_t r = 0; out.adds && r < kRows; ++r) {
+    for (int byte = 0; byte < kVectors * kLanes * 4; byte += kLine) prefetch(out.data + smaller(r, out.rows - 1) * out.stride, byte);
+    run_to(smaller(k + 16, depth));
   }
-#pragma GCC unroll 12
+  run_to(depth);
+  const auto [data, out_stride, out_rows, adds] = out;
+#pragma GCC unroll 6
   for (int r = 0; r < kRows; ++r) {
+    if (r == out_rows) break;
+#pragma GCC unroll 4
     for (int v = 0; v < kVectors; ++v) {
-      float* target = out + r * kTileTokens + v * kLanes;
-      store(target, add ? load(target) + sums[r][v] : sums[r][v]);
+      float* target = data + r * out_stride + v * kLanes;
+      store(target, adds ? load(target) + sums[r][v] : sums[r][v]);
     }
   }
 }
 
+template <int kVectors = kPanelVectors>
+OPFUSE_INLINE auto multiply_for(int64_t tokens) {
+  if constexpr (kVectors > 1) {
+    if (tokens <= (kVectors - 1) * kLanes) return multiply_for<kVectors - 1>(tokens);
+  }
+  return &multiply<kVectors>;
+}
+
 template <class T>
-void project_panels(const Tile& tile, const float* packed, int64_t depth, const T* weight) {
+void project_panels(const Tile& tile, int64_t out_stride, bool adds, const float* packed, int64_t depth, const T* weight) {
   alignas(kLine) float copy[kRows * kRowStride];
   const int64_t panels = (tile.tokens + kPanel - 1) / kPanel, rows_per_panel = (kRows + panels - 1) / panels;
   // Rows that lie a multiple of 2 KiB apart would push each other out of L1.
@@ -108,11 +149,10 @@ void project_panels(const Tile& tile, const float* packed, int64_t depth, const 
                            : begin + count < depth      ? begin + count
                                                         : tile.classes * depth;
       for (int64_t token = 0, row = 0; token < tile.tokens; token += kPanel, row += rows_per_panel) {
-        const Upcoming upcoming{reinterpret_cast<uintptr_t>(weight) + (next + row * depth) * sizeof(T),
-                                depth * sizeof(T), sizeof(T), smaller(rows_per_panel, kRows - row)};
-        const auto routine = tile.tokens - token > kLanes ? multiply<2> : multiply<1>;
-        routine(rows, stride, packed + token * depth + begin * kPanel, count,
-                tile.logits + first * kTileTokens + token, begin, upcoming);
+        const Upcoming upcoming(reinterpret_cast<uintptr_t>(weight) + (next + row * depth) * sizeof(T), depth * sizeof(T),
+                                smaller(rows_per_panel, kRows - row), sizeof(T));
+        const Target out{tile.logits + first * out_stride + token, out_stride, smaller(kRows, tile.classes - first), adds || begin};
+        multiply_for(tile.tokens - token)(rows, stride, packed + token * depth + begin * kPanel, count, out, upcoming);
       }
     }
   }
@@ -156,7 +196,7 @@ void project(const Tile& tile, const float* packed, int64_t depth, const void* w
     case 2: project_dots<2>(tile, packed, depth, weight); break;
     case 3: project_dots<3>(tile, packed, depth, weight); break;
     case kFewTokens: project_dots<kFewTokens>(tile, packed, depth, weight); break;
-    default: project_panels(tile, packed, depth, weight);
+    default: project_panels(tile, kTileTokens, /*adds=*/false, packed, depth, weight);
   }
   if (!bias && depth) return;
   for (int64_t c = 0; c < tile.classes; ++c) {
@@ -169,7 +209,12 @@ void project(const Tile& tile, const float* packed, int64_t depth, const void* w
 }
 
 template <class T>
-constexpr MatrixLoops kLoops = {pack<T>, pack_columns<T>, project<T>};
+void accumulate(const Tile& tile, int64_t stride, const float* packed, int64_t depth, const void* weight) {
+  project_panels(tile, stride, /*adds=*/true, packed, depth, static_cast<const T*>(weight));
+}
+
+template <class T>
+constexpr MatrixLoops kLoops = {pack<T>, pack_columns<T>, project<T>, accumulate<T>};
 
 }  // namespace
 

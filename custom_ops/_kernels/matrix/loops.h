@@ -24,8 +24,10 @@ struct MatrixLoops {
   void (*pack_columns)(const void* matrix, int64_t stride, int64_t lanes, int64_t depth, float* packed);
   // logits = weight * input + bias. `weight` and `bias`, which may be null, start at the tile's first class.
   void (*project)(const Tile& tile, const float* packed, int64_t depth, const void* weight, const void* bias);
+  // Adds weight * input to a larger matrix, whose rows lie `stride` apart. The tile has kTileTokens tokens.
+  void (*accumulate)(const Tile& tile, int64_t stride, const float* packed, int64_t depth, const void* weight);
 };
 
-constexpr int64_t packed_size(int64_t tokens, int64_t depth) { return (tokens + 31) / 32 * 32 * depth; }
+constexpr int64_t packed_size(int64_t tokens, int64_t depth) { return (tokens + kTileTokens - 1) / kTileTokens * kTileTokens * depth; }
 
 }  // namespace opfuse::simd

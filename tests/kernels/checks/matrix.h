@@ -37,9 +37,25 @@ void check_columns(DType dtype, int64_t lanes, int64_t depth) {
   }
 }
 
+void check_accumulate(int64_t rows, int64_t depth) {
+  const int64_t stride = kTileTokens + 3;
+  Buffer left(DType::kFloat32, rows * depth), right(DType::kFloat32, depth * kTileTokens);
+  const Buffer before(DType::kFloat32, (rows - 1) * stride + kTileTokens);
+  std::vector<float> packed(packed_size(kTileTokens, depth)), sums = before.wide;
+  const MatrixLoops& loops = loops_for<MatrixLoops>(DType::kFloat32);
+  loops.pack_columns(right.data(), kTileTokens, kTileTokens, depth, packed.data());
+  loops.accumulate({sums.data(), rows, kTileTokens}, stride, packed.data(), depth, left.data());
+  for (int64_t i = 0; i < int64_t(sums.size()); ++i) {
+    double exact = before[i];
+    for (int64_t k = 0; k < depth && i % stride < kTileTokens; ++k) exact += left[i / stride * depth + k] * right[k * kTileTokens + i % stride];
+    expect(std::abs(sums[i] - exact) < 1e-5 * depth, "accumulate", DType::kFloat32, rows);
+  }
+}
+
 void check_matrix() {
+  for (int64_t depth : {1, 20, 131, 771}) check_accumulate(7, depth);
   for (DType dtype : kFloatTypes) {
-    for (int64_t tokens : {1, 2, 3, 4, 5, 9, 17, 33}) {
+    for (int64_t tokens : {1, 2, 3, 4, 5, 9, 17, 33, 50}) {
       for (int64_t depth : {0, 1, 21, 512, 1031}) check_head(dtype, tokens, depth, 13, tokens % 2);
     }
     for (int64_t lanes : {1, 4, 8, 19, 33, 64}) check_columns(dtype, lanes, 21);
