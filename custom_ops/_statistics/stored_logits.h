@@ -28,30 +28,40 @@ class StoredLogits {
       finish(row, whole, column == kOtherShard ? nullptr : &logit);
     };
     const int64_t segments = ceil_div(width, kSegment);
-    if (segments == 1) {
-      context.parallel_for(rows, std::min(kElementsPerTask / width, kRowsPerTask), [&](int64_t begin, int64_t end) {
-        for (int64_t row = begin; row < end; ++row) finish_row(row, scan(logits_.at(row * width), 0, width));
+    const auto scan_segment = [&](int64_t row, int64_t segment) {
+      const int64_t first = segment * kSegment;
+      return scan(logits_.at(row * width + first), first, std::min(kSegment, width - first));
+    };
+    if (takes_whole_rows()) {
+      const int64_t rows_per_task = std::clamp(rows / kWantedTasks, kElementsPerTask / width, kMostPerTask / width);
+      context.parallel_for(rows, std::min(rows_per_task, kRowsPerTask), [&](int64_t begin, int64_t end) {
+        std::vector<Part> parts(segments);
+        for (int64_t row = begin; row < end; ++row) {
+          for (int64_t segment = 0; segment < segments; ++segment) parts[segment] = scan_segment(row, segment);
+          finish_row(row, segments == 1 ? parts[0] : merge(parts.data(), segments, 1));
+        }
       });
       return;
     }
     std::vector<Part> parts(rows * segments);
     context.parallel_for(rows * segments, kElementsPerTask / kSegment, [&](int64_t begin, int64_t end) {
-      for (int64_t part = begin; part < end; ++part) {
-        const int64_t row = part / segments, first = part % segments * kSegment;
-        parts[part] = scan(logits_.at(row * width + first), first, std::min(kSegment, width - first));
-      }
+      for (int64_t part = begin; part < end; ++part) parts[part] = scan_segment(part / segments, part % segments);
     });
     context.parallel_for(rows, kRowsPerTask / 4, [&](int64_t begin, int64_t end) {
       for (int64_t row = begin; row < end; ++row) finish_row(row, merge(&parts[row * segments], segments, 1));
     });
   }
 
+  // Whether `finish` follows each row's scan at once, on the same thread. Results are the same either way.
+  bool takes_whole_rows() const { return width <= kSegment || rows >= kWantedTasks; }
+
   const int64_t rows, width;
 
  private:
   // Rows are always cut into segments of this length, so that few rows still use every core.
   static constexpr int64_t kSegment = 1 << 14;
-  static constexpr int64_t kElementsPerTask = 1 << 16;
+  // A task's first lines were not prefetched, so tasks grow once there are enough of them.
+  static constexpr int64_t kElementsPerTask = 1 << 16, kMostPerTask = 1 << 20, kWantedTasks = 128;
   static constexpr int64_t kRowsPerTask = 1 << 11;
 
   static const Tensor& checked(const Tensor& logits, const Tensor& target) {

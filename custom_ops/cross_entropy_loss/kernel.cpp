@@ -1,30 +1,12 @@
 // The loss from row statistics, and optionally the softmax of one shard's logits.
 #include <cmath>
 
-#include "_kernels/ort/op.h"
-#include "_kernels/simd/loops.h"
-#include "cross_entropy_loss/loops.h"
+#include "cross_entropy_loss/softmax.h"
 
 namespace opfuse {
 namespace {
 
-constexpr int64_t kElementsPerTask = 1 << 16;
 constexpr int64_t kRowsPerTask = 1 << 13;
-constexpr int64_t kShortestStreamedRow = 2048;
-
-void write_softmax(const Context& context, const Tensor& logits, const Tensor& max, const Tensor& sum) {
-  const Tensor out = context.output(1, logits.shape);
-  if (!out.present) return;
-  const int64_t width = logits.shape[1];
-  const bool bypass_cache = width >= kShortestStreamedRow && out.size() * 4 > simd::kBypassCacheBytes;
-  const auto softmax = simd::loops_for<simd::CrossEntropyLossLoops>(logits.dtype).softmax;
-  context.parallel_for(logits.size(), kElementsPerTask, [&](int64_t begin, int64_t end) {
-    for (int64_t row = begin / width, count; begin < end; ++row, begin += count) {
-      count = std::min((row + 1) * width, end) - begin;
-      softmax(logits.at(begin), out.floats() + begin, count, max.floats()[row], sum.floats()[row], bypass_cache);
-    }
-  });
-}
 
 void compute(const Context& context) {
   const Tensor max = context.input(0), sum = context.input(1), predicted = context.input(2);
@@ -45,7 +27,8 @@ void compute(const Context& context) {
       loss.floats()[row] = std::log(sum.floats()[row]) - predicted.floats()[row];
     }
   });
-  if (logits.present) write_softmax(context, logits, max, sum);
+  const Tensor softmax = logits.present ? context.output(1, logits.shape) : Tensor{};
+  if (softmax.present) Softmax(logits, max, sum, softmax).write_all(context);
 }
 
 Kernel make_kernel(const Attributes& attributes) {

@@ -6,10 +6,10 @@ namespace opfuse::simd {
 namespace {
 
 template <class T>
-void softmax(const void* data, float* out, int64_t count, float max, float sum, bool bypass_cache) {
+void softmax(const void* data, float* out, int64_t count, float max, float sum, bool bypass_cache, int64_t bytes_ahead) {
   const T* logits = static_cast<const T*>(data);
   const float share = 1 / sum;
-  transform(out, count, bypass_cache, [=](auto lanes) { return exp(lanes(logits) - max) * share; });
+  transform(out, count, bypass_cache, [=](auto lanes) { return exp(lanes(logits) - max) * share; }, bytes_ahead);
   if (bypass_cache) finish_streaming();
 }
 

@@ -9,7 +9,6 @@ namespace {
 // maximum. Only a block that rises more than kHeadroom above it is read again, from L1.
 constexpr int64_t kBlock = 1024;
 constexpr float kHeadroom = 3;
-constexpr int64_t kPrefetchBytes = 3072;
 constexpr int64_t kStep = 4 * kLanes;
 constexpr int64_t kStepsPerSum = 8;
 
@@ -66,7 +65,7 @@ OPFUSE_INLINE Block scan_block(const T* logits, int64_t count, float shift) {
     const int64_t end = smaller(i + kStepsPerSum * kStep, count);
     for (; i + kStep <= end; i += kStep) {
       // Later logits arrive while these exponentials keep the core busy.
-      for (uint64_t line = 0; line < kStep * sizeof(T); line += 64) prefetch(logits + i, kPrefetchBytes + line);
+      prefetch_in_streams<(kStep * sizeof(T) + 63) / 64>(logits + i);
       for (int k = 0; k < 4; k += 2) {
         const Pair pair = load_unordered(logits + i + k * kLanes);
         take(0, pair.first);

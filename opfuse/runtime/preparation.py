@@ -22,7 +22,7 @@ from opfuse.core.io.saving import MIN_EXTERNAL_BYTES
 from opfuse.core.operators.operator import DOMAIN, OPERATORS, fused_nodes
 from opfuse.core.rules import bodies
 from opfuse.errors import OpfuseError
-from opfuse.runtime import bridge, handover, library, policy, readiness
+from opfuse.runtime import bridge, handover, library, policy, readiness, softmax
 from opfuse.runtime.handover import Loadable
 
 
@@ -127,7 +127,10 @@ class Preparation:
         unfit = readiness.unfit_for_stock(self._proto, self._options)
         if uses_kernels:
             unfit = {name for name in unfit if not OPERATORS[name].has_kernel}
-        return readiness.run_as_functions(self._proto, lambda node: node.op_type in unfit) or changed
+        changed |= readiness.run_as_functions(self._proto, lambda node: node.op_type in unfit)
+        if uses_kernels:
+            changed |= softmax.merge(self._proto)
+        return changed
 
     def _read_small_tensors(self) -> None:
         for tensor in filter(protos.is_external, protos.tensors(self._proto)):

@@ -16,7 +16,7 @@ from opfuse.core import wire
 from opfuse.core.io import protos
 from opfuse.core.io.schema import FunctionProto, ModelProto, NodeProto
 from opfuse.core.operators import ownership
-from opfuse.runtime import handover, library
+from opfuse.runtime import handover, library, softmax
 from opfuse.runtime.handover import Loadable
 
 # Keys of the model's metadata. READY: no fused node would be faster expanded, except those in PLAIN.
@@ -128,10 +128,12 @@ def fit(source: object, header: ModelProto, options: Any, uses_kernels: bool) ->
     if uses_kernels:
         options.register_custom_ops_library(library.library_path())
     unfit = plugins_operators(header) if uses_kernels else unfit_for_stock(header, options)
-    if not plain and not unfit:
+    has_softmax = uses_kernels and softmax.may_merge(header)
+    if not plain and not unfit and not has_softmax:
         return Loadable(source)
     with _contents(source) as data:
         model = ModelProto.FromString(data if isinstance(data, bytes) else wire.without_weights(data))
     run_as_functions(model, lambda node: node.op_type in unfit or not plain.isdisjoint(node.output))
     _forget_shapes(model, plain)
-    return handover.pack(model, source, options)
+    merged = has_softmax and softmax.merge(model)
+    return handover.pack(model, source, options) if plain or unfit or merged else Loadable(source)

@@ -22,19 +22,42 @@ OPFUSE_INLINE Vec exp2_fraction(Vec f) {
 
 OPFUSE_INLINE Vec power_of_two(Vec rounded) { return bit_cast<Vec>(bit_cast<Bits>(rounded) << 23); }
 
-// 2^n itself may not be a float, so it is applied in two halves.
 OPFUSE_INLINE Vec times_power_of_two(Vec x, Vec n) {
+#if defined(__AVX512F__)
+  return _mm512_scalef_ps(x, n);
+#else
+  // 2^n itself may not be a float, so it is applied in two halves.
   const Vec half = fma(n, splat(0.5f), splat(kRounder));
   const Vec rest = n - (half - kRounder) + kRounder;
   return x * power_of_two(half) * power_of_two(rest);
+#endif
 }
+
+// 2^(i / 32)
+alignas(64) constexpr float kPowers[32] = {
+    1.0f, 1.0218972f, 1.04427373f, 1.06714046f, 1.09050775f, 1.1143868f, 1.13878858f, 1.1637249f, 1.18920708f,
+    1.21524739f, 1.24185777f, 1.26905096f, 1.29683959f, 1.32523668f, 1.35425556f, 1.38390994f, 1.41421354f,
+    1.44518077f, 1.47682619f, 1.50916445f, 1.54221082f, 1.5759809f, 1.61049032f, 1.64575553f, 1.68179286f,
+    1.71861935f, 1.75625217f, 1.79470909f, 1.8340081f, 1.87416768f, 1.91520655f, 1.95714414f};
 
 // total + exp(x), for x below 88 or NaN. Terms below 2^-126, and so -inf, add exactly nothing.
 OPFUSE_INLINE Vec add_exp(Vec total, Vec x) {
+#if defined(__AVX512F__)
+  // Two registers hold a table, so n moves in steps of 1/32, and a parabola is within 6e-8 of 2^f.
+  constexpr float kFineRounder = 0x1.8p18f;
+  const __mmask16 counts = _mm512_cmp_ps_mask(x, splat(-87.3f), _CMP_NLT_UQ);
+  const Vec rounded = fma(x, splat(kLog2e), splat(kFineRounder)), n = rounded - kFineRounder;
+  const Vec f = fma(x, splat(kLog2e), -n);
+  const Vec entry = _mm512_permutex2var_ps(load(kPowers), bit_cast<__m512i>(rounded), load(kPowers + kLanes));
+  const Vec rest = fma(fma(splat(0.240226537f), f, splat(0.693157315f)), f, splat(1.0f));
+  // scalef rounds its exponent down, which leaves out what the entry holds.
+  return _mm512_mask3_fmadd_ps(rest, _mm512_maskz_scalef_ps(counts, entry, n), total, counts);
+#else
   x = max(splat(-88.0f), x);
   const Vec rounded = fma(x, splat(kLog2e), splat(kRounder));
   const Vec f = fma(x, splat(kLog2e), kRounder - rounded);
   return fma(exp2_fraction(f), power_of_two(rounded), total);
+#endif
 }
 
 // Kahan's sum: a lane that holds a row's 1 would otherwise swallow a long run of tiny terms.

@@ -67,6 +67,18 @@ OPFUSE_INLINE void prefetch(const void* data, int64_t bytes_ahead) {
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(data) + bytes_ahead));
 }
 
+// For a long scan, to be called for each kLines cache lines that it reads. It fetches the next four pages
+// side by side, since memory gives one core several streams faster than one.
+template <int kLines = 1>
+OPFUSE_INLINE void prefetch_in_streams(const void* position, int64_t bytes_ahead = 0) {
+  constexpr uintptr_t kLine = 64, kPage = 4096, kStreams = 4, kWindow = kStreams * kPage;
+  static_assert(kStreams % kLines == 0);
+  const uintptr_t ahead = reinterpret_cast<uintptr_t>(position) + bytes_ahead + kWindow;
+  const uintptr_t turn = ahead % kWindow / (kLines * kLine) * kLines;
+  const uintptr_t first = ahead / kWindow * kWindow + turn % kStreams * kPage + turn / kStreams * kLine;
+  for (int line = 0; line < kLines; ++line) __builtin_prefetch(reinterpret_cast<const void*>(first + line * kPage));
+}
+
 // Subtracting zero keeps the sign of -0, which adding it would lose.
 OPFUSE_INLINE Vec splat(float value) { return value - Vec{}; }
 
@@ -242,9 +254,9 @@ OPFUSE_INLINE void finish_streaming() {
 }
 
 // target[i] = compute(lanes)[i], where lanes(p) loads the vector of p that starts at i.
-// `target` may be one of the arrays that compute reads.
+// `target` may be one of the arrays that compute reads. `bypass_cache` also prefetches them, from `bytes_ahead` on.
 template <class T, class Compute>
-OPFUSE_INLINE void transform(T* target, int64_t count, bool bypass_cache, Compute compute) {
+OPFUSE_INLINE void transform(T* target, int64_t count, bool bypass_cache, Compute compute, int64_t bytes_ahead = 0) {
   const auto at = [&](int64_t i) { return compute([i](auto* source) { return load(source + i); }); };
   const auto first = [&](int64_t n) {
     store(target, compute([n](auto* source) { return load_first(source, n); }), n);
@@ -257,7 +269,7 @@ OPFUSE_INLINE void transform(T* target, int64_t count, bool bypass_cache, Comput
     i = -reinterpret_cast<uintptr_t>(target) / sizeof(T) % kLanes;
     if (i) first(i);
     for (; i + kLanes <= count; i += kLanes) {
-      stream(target + i, compute([i](auto* source) { return prefetch(source + i, 2048), load(source + i); }));
+      stream(target + i, compute([=](auto* source) { return prefetch_in_streams(source + i, bytes_ahead), load(source + i); }));
     }
   } else {
 #pragma GCC unroll 4
