@@ -41,6 +41,7 @@ test-distributed: $(VENV)/.test $(VENV)/.mpi $(OLD_DTYPES)
 # The models are fetched first, since the tests themselves have no network.
 test-pretrained: $(VENV)/.test $(VENV)/.mpi $(VENV)/.export
 	$(BIN)/python -c "from opfuse.models import causal_lm; causal_lm.load('distilbert/distilgpt2'); causal_lm.load('HuggingFaceTB/SmolLM2-135M-Instruct')"
+	$(BIN)/python -c "import transformers; transformers.AutoTokenizer.from_pretrained('distilbert/distilgpt2')"
 	HF_HUB_OFFLINE=1 tests/isolated.sh $(BIN)/python -m pytest -q -m pretrained tests/sharding tests/cli tests/test_score.py
 
 lint: $(VENV)/.lint

@@ -54,7 +54,8 @@ def test_one_node_gives_statistics_and_softmax(tmp_path, rows, classes, dtype, s
 def test_only_a_softmax_of_the_same_logits_and_statistics_moves(tmp_path):
     loss = "ai.opfuse.FusedCrossEntropyLossWithMaxSum"
     model = from_text(
-        f"""(float[4, 9] x, float[4, 9] other, int64[4] t) => (float[4, 9] a, float[4, 9] b, float[4, 9] c, float[4, 9] d) {{
+        f"""(float[4, 9] x, float[4, 9] other, int64[4] t)
+            => (float[4, 9] a, float[4, 9] b, float[4, 9] c, float[4, 9] d) {{
             m, s, p = ai.opfuse.OnlineMaxSum(x, t)
             twice = Add(s, s)
             first, a = {loss}(m, s, p, "", "", other)
