@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from opfuse.gradients import grad
     from opfuse.optimizer import Result, expand, optimize
     from opfuse.plugins import load_plugin
+    from opfuse.profiling import profile
     from opfuse.runtime.library import library_path
     from opfuse.runtime.session import InferenceSession
     from opfuse.scoring import score
@@ -41,6 +42,7 @@ __all__ = [
     "ops",
     "optimize",
     "plugins",
+    "profile",
     "score",
     "shard",
     "testing",
@@ -64,6 +66,7 @@ _HOMES = {
     "library_path": "opfuse.runtime.library",
     "load_plugin": "opfuse.plugins",
     "optimize": "opfuse.optimizer",
+    "profile": "opfuse.profiling",
     "score": "opfuse.scoring",
     "shard": "opfuse.sharding.job",
     "twin": "opfuse.ascend.twin",

@@ -19,7 +19,8 @@ from opfuse.core.inference import infer, interface
 from opfuse.core.io import stash
 from opfuse.core.operators.operator import fused_nodes
 from opfuse.core.rules import Rule, bodies
-from opfuse.core.rules.driver import Driver
+from opfuse.core.rules.driver import Driver, Listener
+from opfuse.core.rules.editing import Edit
 from opfuse.core.rules.inlining import Inlining
 from opfuse.hardware.targets import find_target
 from opfuse.report import lost_facts, recording
@@ -57,6 +58,11 @@ def count_operators(model: ir.Model) -> dict[str, int]:
     return dict(sorted(Counter(names).items()))
 
 
+def name_of(source: object, model: ir.Model) -> str:
+    """What a report calls the model."""
+    return os.path.basename(source) if isinstance(source, str | os.PathLike) else model.graph.name or ""
+
+
 def _reason_to_leave(model: ir.Model) -> str | None:
     """Why no rule can be proven anywhere in the model, if so."""
     opset, newest = model.opset_imports.get("", OLDEST_OPSET), onnx.defs.onnx_opset_version()
@@ -91,7 +97,11 @@ def _run(driver: Driver, rules: Sequence[Rule]) -> dict[ir.Node, Miss]:
 
 
 def rewrite(
-    model: ir.Model, target: str = "generic", passes: Iterable[str] | None = None, skip: Iterable[str] = ()
+    model: ir.Model,
+    target: str = "generic",
+    passes: Iterable[str] | None = None,
+    skip: Iterable[str] = (),
+    listener: Listener = lambda *_: None,
 ) -> Report:
     """Fuse a loaded model in place. The report's verdict is left to the caller."""
     plugins.load_installed()
@@ -102,12 +112,12 @@ def rewrite(
     stale = infer(model)
     fused_nodes(model.graph)  # refuses illegal ones
     fusions: list[Fusion] = []
-    driver = Driver(
-        model,
-        chosen.objection,
-        lambda *edit: fusions.append(recording.record(*edit)),
-        for_chip=bool(chosen.chip),
-    )
+
+    def record(rule: str, site: str, edit: Edit) -> None:
+        fusions.append(recording.record(rule, site, edit))
+        listener(rule, site, edit)
+
+    driver = Driver(model, chosen.objection, record, for_chip=bool(chosen.chip))
     misses: list[Miss] = []
     if reason := _reason_to_leave(model):
         notes = [reason]
@@ -170,7 +180,7 @@ def optimize_loaded(
     interface.fix_dimensions(model, dims or {})
     if verify and inputs is not None:
         inputs = interface.conform(model, inputs)
-    report = rewrite(model, target, passes, skip)
+    report = dataclasses.replace(rewrite(model, target, passes, skip), model=name_of(original, model))
     if dims:
         sizes = ", ".join(f"{name}={size}" for name, size in dims.items())
         report = dataclasses.replace(

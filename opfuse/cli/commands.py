@@ -32,6 +32,8 @@ from opfuse.errors import CheckFailedError, OpfuseError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
+ReportFile = Annotated[Path | None, typer.Option(metavar="R.json|R.html", help="Also write the report.")]
+
 
 def _show_version(wanted: bool) -> None:
     if wanted:
@@ -71,9 +73,7 @@ def optimize(
     skip: Skip = "",
     no_verify: NoVerify = False,
     inputs: Inputs = None,
-    report: Annotated[
-        Path | None, typer.Option(metavar="R.json|R.html", help="Also write the report.")
-    ] = None,
+    report: ReportFile = None,
     dim: Sizes = None,
     plugin: Plugins = None,
     rtol: Rtol = None,
@@ -81,10 +81,10 @@ def optimize(
 ) -> None:
     """Fuse a model, check that its outputs stay the same, and write it."""
     from opfuse.cli.files import read_inputs, reading, refuse_to_overwrite
+    from opfuse.cli.profile import is_page, profile_or_reason
     from opfuse.core.io import atomic
 
-    if report is not None and report.suffix.lower() not in (".json", ".html", ".htm"):
-        raise OpfuseError(f"--report {report}: the name must end in .json or .html")
+    wants_page = report is not None and is_page(report)
     if report is not None and report.resolve() == output.resolve():
         raise OpfuseError(f"--report {report} would overwrite the model; give it another name")
     for option, value in ("--inputs", inputs), ("--rtol", rtol), ("--atol", atol):
@@ -94,25 +94,25 @@ def optimize(
         atomic.Outputs(replaceable=[model]).check(output)
         if report is not None:
             refuse_to_overwrite(model, report)
+        given = read_inputs(inputs)
         result = opfuse.optimize(
-            model,
-            target,
-            passes,
-            skip,
-            not no_verify,
-            read_inputs(inputs),
-            parse_sizes(dim),
-            rtol=rtol,
-            atol=atol,
+            model, target, passes, skip, not no_verify, given, parse_sizes(dim), rtol=rtol, atol=atol
         )
         if report is not None:  # it lands only if the model does
-            text = result.report.to_json() if report.suffix.lower() == ".json" else result.report.to_html()
+            text = result.report.to_html() if wants_page else result.report.to_json()
             file = stack.enter_context(atomic.replacing(report))
             file.write(text.encode(errors="replace"))
             file.flush()
         result.save(output)
+        shares = profile_or_reason(output, given, may_run=not no_verify) if wants_page else ""
+        if shares:  # only a saved model can be profiled, so the page is written again
+            file.seek(0)
+            file.write(result.report.to_html(shares).encode(errors="replace"))
+            file.truncate()
     show_counts(result.report.before, result.report.after)
     say(result.report)
+    if shares and isinstance(shares, str):
+        say(f"Not profiled: {shares}")
     say(f"Wrote {output}")
 
 
@@ -182,6 +182,22 @@ def bench(
     from opfuse.cli.bench import run_bench
 
     run_bench(original, fused, parse_sizes(dim), inputs, threads, seconds)
+
+
+@app.command()
+def profile(
+    model: Model,
+    inputs: Inputs = None,
+    dim: Sizes = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the profile as JSON.")] = False,
+    threads: Annotated[int, typer.Option(min=0, help="Threads to run on; 0 is ONNX Runtime's choice.")] = 0,
+    report: ReportFile = None,
+    plugin: Plugins = None,
+) -> None:
+    """Run a model, and show where its time goes and the most that fusion could gain."""
+    from opfuse.cli.profile import run_profile
+
+    run_profile(model, inputs, parse_sizes(dim), threads, as_json, report)
 
 
 @app.command()

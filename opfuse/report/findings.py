@@ -101,6 +101,8 @@ class Findings:
     after: Mapping[str, int]
     verification: Verdict
     notes: Sequence[str] = ()
+    # The file's name, or the graph's if it came from memory.
+    model: str = ""
 
     def grouped_fusions(self) -> list[list[Fusion]]:
         """Sites of one kind together."""

@@ -1,106 +1,136 @@
-"""The report as one HTML file that needs nothing else."""
+"""A report or a profile as one HTML file that needs nothing else."""
 
-from collections.abc import Iterable, Sequence
-from html import escape
+from collections import Counter
+from collections.abc import Sequence
 
+from opfuse.core.operators.operator import DOMAIN
 from opfuse.errors import counted
-from opfuse.report import pictures
+from opfuse.report import charts, pictures
 from opfuse.report.findings import Findings, Fusion, Miss, describe_bytes
+from opfuse.report.markup import details, page, sentence, table, tag
+from opfuse.report.shares import NOTABLE, Shares
 
-_STYLE = """
-:root { color-scheme: light dark; --line: #8888; --accent: #1a7f5a }
-body { font: 15px/1.5 system-ui, sans-serif; max-width: 68rem; margin: 2rem auto; padding: 0 1rem }
-section { border: 1px solid var(--line); border-radius: 8px; padding: 0 1rem 1rem; margin: 1rem 0 }
-p, td, li { overflow-wrap: anywhere }
-table { border-collapse: collapse }
-th, td { text-align: left; padding: .2rem 1.5rem .2rem 0; border-bottom: 1px solid var(--line) }
-summary { cursor: pointer }
-.pictures { display: flex; flex-wrap: wrap; gap: 1rem }
-figure { flex: 1 1 18rem; margin: 0 0 1rem; min-width: 0; text-align: center }
-figcaption { opacity: .7; margin-bottom: .5rem }
-svg { max-width: 100%; overflow: visible; font: 12px monospace; text-anchor: middle }
-path { fill: none; stroke: var(--line) }
-rect { fill: Canvas; stroke: CanvasText }
-text { fill: CanvasText }
-.tensor rect { stroke: var(--line); stroke-dasharray: 3 }
-.fused rect { fill: var(--accent); stroke: var(--accent) }
-.fused text { fill: white }
-"""
+_MOST_HINTS = 2
 
 
-def _tag(name: str, text: object) -> str:
-    return f"<{name}>{escape(str(text))}</{name}>"
-
-
-def _table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    lines = [[_tag("th", cell) for cell in headings], *([_tag("td", cell) for cell in row] for row in rows)]
-    return "<table>" + "".join(f"<tr>{''.join(line)}</tr>" for line in lines) + "</table>"
-
-
-def _details(summary: str, content: str) -> str:
-    return f"<details>{_tag('summary', summary)}{content}</details>"
-
-
-def _fusions(sites: Sequence[Fusion]) -> str:
+def _form(sites: Sequence[Fusion]) -> str:
+    """Sites that replace the same nodes."""
     first = sites[0]
     removed = describe_bytes(sum(site.bytes_removed for site in sites))
     figures = "".join(
-        f"<figure>{_tag('figcaption', caption)}{pictures.svg(boxes)}</figure>"
+        f"<figure>{tag('figcaption', caption)}{pictures.svg(boxes)}</figure>"
         for caption, boxes in (("Before", first.before), ("After", first.after))
     )
     rows = [(site.node, ", ".join(site.replaced_nodes), describe_bytes(site.bytes_removed)) for site in sites]
     return (
-        f"<section>{_tag('h3', first.result)}"
-        + _tag(
-            "p",
-            f"{counted(len(sites), 'site')}, by the pass {first.rule}. Removed {removed} of intermediates.",
-        )
+        tag("h3", f"{counted(len(sites), 'site')} of {counted(len(first.replaced_nodes), 'node')}")
+        + tag("small", f"By the pass {first.rule}. Removed {removed} of intermediates.")
         + f'<div class="pictures">{figures}</div>'
-        + _details("Each site", _table(("Site", "Nodes replaced", "Intermediates removed"), rows))
-        + "</section>"
+        + details("Each site", "", table(("Site", "Nodes replaced", "Intermediates removed"), rows))
+    )
+
+
+def _fusions(report: Findings) -> str:
+    forms: dict[str, list[list[Fusion]]] = {}
+    for sites in sorted(report.grouped_fusions(), key=len, reverse=True):
+        forms.setdefault(sites[0].result, []).append(sites)
+    return "".join(
+        details(sentence(result), counted(sum(map(len, groups)), "site"), "".join(map(_form, groups)))
+        for result, groups in forms.items()
     )
 
 
 def _misses(group: Sequence[Miss]) -> str:
     first = group[0]
-    return (
-        f"<section>{_tag('h3', first.reason[:1].upper() + first.reason[1:])}"
-        + (_tag("p", f"To fuse: {first.hint}") if first.hint else "")
-        + _details(
-            f"{counted(len(group), 'site')}, by the pass {first.rule}",
-            _table(("Operator", "Node"), ((miss.op_type, miss.node) for miss in group)),
-        )
-        + "</section>"
+    return details(
+        sentence(first.reason),
+        f"{counted(len(group), 'site')}, by the pass {first.rule}",
+        (tag("p", f"To fuse: {first.hint}") if first.hint else "")
+        + table(("Operator", "Node"), ((miss.op_type, miss.node) for miss in group)),
     )
 
 
-def render(report: Findings) -> str:
-    misses, verdict = report.grouped_misses(), report.verification
-    counts = [
-        (name, report.before.get(name, 0), report.after.get(name, 0))
-        for name in sorted({*report.before, *report.after})
-    ]
-    totals = "All nodes", sum(report.before.values()), sum(report.after.values())
-    chapters = {
-        "Fused": [_fusions(sites) for sites in report.grouped_fusions()] or [_tag("p", "Nothing was fused.")],
-        "Near misses": [_misses(group) for group in misses if not group[0].lookalike],
-        "Look-alikes": [_misses(group) for group in misses if group[0].lookalike],
-        "Worst errors": [
-            _table(("Where", "Error"), ((name, f"{error:.2g}") for name, error in verdict.errors.items()))
+def _appendix(report: Findings) -> str:
+    before, after, errors = report.before, report.after, report.verification.errors or {}
+    counts = [(name, before.get(name, 0), after.get(name, 0)) for name in sorted({*before, *after})]
+    totals = "All nodes", sum(before.values()), sum(after.values())
+    nodes = table(("Operator", "Before", "After"), [*(row for row in counts if row[1] != row[2]), totals])
+    worst = table(("Where", "Error"), ((name, f"{error:.2g}") for name, error in errors.items()))
+    lookalikes = [group for group in report.grouped_misses() if group[0].lookalike]
+    aside = f"{counted(sum(map(len, lookalikes)), 'site')} with nothing to gain"
+    return (
+        details("Nodes", f"{totals[1]} before, {totals[2]} after", nodes)
+        + (details("Worst errors", f"up to {max(errors.values()):.2g}", worst) if errors else "")
+        + (details("Look-alikes", aside, "".join(map(_misses, lookalikes))) if lookalikes else "")
+    )
+
+
+def _what_was_fused(report: Findings) -> str:
+    if not report.fused:
+        return "Nothing was fused."
+    # Counted in the result, since a later pass may take in what an earlier one made.
+    made = Counter(
+        {
+            name: report.after.get(f"{DOMAIN}::{name}", 0) - report.before.get(f"{DOMAIN}::{name}", 0)
+            for site in report.fused
+            for name in site.operators
+        }
+    )
+    operators = ", ".join(f"{count} {name}" for name, count in (+made).most_common())
+    nodes = f"{sum(report.before.values())} nodes became {sum(report.after.values())}."
+    return f"{operators or counted(len(report.fused), 'site') + ' in standard nodes'}. {nodes}"
+
+
+def _next_steps(report: Findings, shares: Shares | None) -> list[str]:
+    if shares:
+        steps = shares.advice()[:_MOST_HINTS]
+        if (left := shares.share(shares.by_status["fusable"])) >= NOTABLE:
+            steps.append(f"The default passes and target would fuse another {left:.0%} of the time.")
+    else:
+        fixable = [group for group in report.grouped_misses() if group[0].hint and not group[0].lookalike]
+        steps = [
+            f"To fuse {counted(len(each), 'more site')}: {each[0].hint}." for each in fixable[:_MOST_HINTS]
         ]
-        if verdict.errors
-        else [],
-        "Nodes": [
-            _table(("Operator", "Before", "After"), [*(row for row in counts if row[1] != row[2]), totals])
-        ],
+        steps.append("See where the time goes with opfuse profile.")
+    if report.fused and report.verification.status != "passed":
+        steps.insert(0, "Compare the two models on real inputs, with opfuse verify --inputs.")
+    if report.fused and shares and not shares.by_status["fused"]:
+        steps.append("Expect no gain on a CPU: no time goes to fused nodes there.")
+    elif report.fused:
+        steps.append("Measure the gain with opfuse bench, and run the result in opfuse.InferenceSession.")
+    return steps or ["Keep the model as it is: opfuse finds nothing more to gain."]
+
+
+def _time(shares: Shares) -> list[str]:
+    return [f"{shares.conditions()}.", *([f"{shares.totals()}."] if shares.node_seconds else [])]
+
+
+def render(report: Findings, profile: Shares | str = "") -> str:
+    shares = profile if isinstance(profile, Shares) else None
+    summary = {
+        "Fused": [_what_was_fused(report)],
+        "Verdict": [str(report.verification).partition("\n")[0]],
+        "Time": _time(shares) if shares else [f"Not profiled: {profile}"] if profile else [],
+        "Try next": _next_steps(report, shares),
     }
-    opening = f"Target: {report.target}", str(verdict).partition("\n")[0], *report.notes
-    return (
-        '<!doctype html>\n<html lang="en"><meta charset="utf-8">'
-        '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">"""
-        f"<title>opfuse report</title><style>{_STYLE}</style><h1>opfuse report</h1>\n"
-        + "".join(_tag("p", line) for line in opening)
-        + "".join("\n".join([_tag("h2", title), *parts]) for title, parts in chapters.items() if parts)
-        + "</html>\n"
-    )
+    chapters = {
+        "Where the result's time goes": charts.render(shares) if shares else "",
+        "Notes": "".join(tag("p", note) for note in report.notes),
+        "What was fused": _fusions(report),
+        "Near misses": "".join(_misses(each) for each in report.grouped_misses() if not each[0].lookalike),
+        "Details": _appendix(report),
+    }
+    return page(report.model or "Unnamed model", f"opfuse report, target {report.target}", summary, chapters)
+
+
+def render_profile(shares: Shares) -> str:
+    steps = shares.advice()[:_MOST_HINTS]
+    if shares.share(shares.by_status["fusable"]) >= NOTABLE:
+        steps.insert(0, "Fuse it with opfuse optimize, and measure the gain with opfuse bench.")
+    summary = {
+        "Time": _time(shares),
+        "Verdict": [shares.bound()],
+        "Try next": steps or ["Keep the model as it is: opfuse finds too little to gain at these sizes."],
+    }
+    chapters = {"Where the time goes": charts.render(shares)}
+    return page(shares.model or "Unnamed model", "opfuse profile", summary, chapters)

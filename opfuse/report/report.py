@@ -11,6 +11,7 @@ from opfuse.report.findings import Findings, describe_bytes
 from opfuse.report.findings import Fusion as Fusion
 from opfuse.report.findings import Miss as Miss
 from opfuse.report.findings import Verdict as Verdict
+from opfuse.report.shares import Shares
 
 FORMAT_VERSION = 1
 
@@ -30,8 +31,9 @@ class Report(Findings):
     def to_json(self) -> str:
         return json.dumps(self.to_dict(), indent=2) + "\n"
 
-    def to_html(self) -> str:
-        return html.render(self)
+    def to_html(self, profile: Shares | str = "") -> str:
+        """`profile` is that of the result, from `opfuse.profile`, or the reason why there is none."""
+        return html.render(self, profile)
 
     def __str__(self) -> str:
         return f"{self.decisions()}\n{self.verification}"
