@@ -22,23 +22,42 @@ from opfuse.profiling.tracing import Kernel
 from opfuse.report.profile import Profile
 from opfuse.report.shares import Block, OperatorTime, describe_shapes
 from opfuse.runtime import marking
-from opfuse.runtime.runner import RunError
-from opfuse.verification.inputs import Trial, generate
+from opfuse.runtime.runner import RunError, Runner, UnfinishedError
+from opfuse.verification.inputs import Feed, Trial, generate
 
-_USUAL = Trial(64)
+# Of the dynamic dimensions. The first is that of `bench`; a model may have fewer positions, or need a larger image.
+_SIZES = 64, 32, 5, 224
 # A Loop may never end on inputs that were not meant for it.
 _PATIENCE_SECONDS = 120
 # An older ONNX Runtime may write names into its profile's JSON as they are.
 _NOT_ESCAPED = re.compile(r'["\\\x00-\x1f]')
 
 
-def _feed(model: ir.Model, inputs: Mapping[str, Any] | None, dims: Mapping[str, int]) -> dict[str, Any]:
-    interface.fix_dimensions(model, dims)
-    if inputs is not None:
-        return interface.conform(model, inputs)
-    if dims:
-        infer(model)
-    return generate(interface.required_inputs(model), _USUAL)
+def _shapes(feed: Feed) -> dict[str, list[int]]:
+    """A sequence or a map has its length."""
+    return {
+        name: [len(each)] if isinstance(each, list | dict) else list(each.shape)
+        for name, each in feed.items()
+    }
+
+
+def _generated(model: ir.Model, runner: Runner) -> Feed:
+    """Inputs of the first size that the model runs on."""
+    faults: dict[str, RunError] = {}
+    for size in _SIZES:
+        feed = generate(interface.required_inputs(model), Trial(size))
+        try:
+            runner.run(feed, _PATIENCE_SECONDS)
+        except RunError as error:
+            faults.setdefault(describe_shapes(_shapes(feed)), error)
+            if isinstance(error, UnfinishedError):
+                break
+        else:
+            return feed
+    shapes, fault = next(iter(faults.items()))
+    names = ", ".join(interface.dimension_names(model))
+    cure = f"give --inputs, or set {names} with --dim" if names else "give --inputs"
+    raise RunError(f"the model does not run on generated inputs ({shapes}); {cure}. {fault}") from fault
 
 
 def _prepare(model: ir.Model) -> None:
@@ -82,7 +101,7 @@ def _blocks(costs: Sequence[_Cost], sites: Iterable[Site]) -> list[Block]:
         seconds = sum(cost.seconds for cost in own)
         products = sum(cost.seconds for cost in own if cost.is_product)
         count = counts[mark] or len(own)
-        blocks.append(Block(mark.kind, mark.status, count, seconds, products, mark.reason, mark.hint))
+        blocks.append(Block(count=count, seconds=seconds, product_seconds=products, **mark._asdict()))
     return sorted(blocks, key=lambda each: -each.seconds)
 
 
@@ -111,26 +130,18 @@ def profile(
     progress.step("Reading the model")
     model = io.load(path_or_model_proto)
     _prepare(model)
-    # The sizes go into a copy, since ONNX Runtime would fold more of a model in which they are fixed.
-    feed = _feed(io.load(path_or_model_proto) if dims else model, inputs, dims or {})
-    shapes = {
-        name: [len(each)] if isinstance(each, list | dict) else list(each.shape)
-        for name, each in feed.items()
-    }
+    sized = model
+    if dims:  # in a copy, since ONNX Runtime would fold more of a model in which they are fixed
+        sized = io.load(path_or_model_proto)
+        interface.fix_dimensions(sized, dims)
+        infer(sized)
+    given = None if inputs is None else interface.conform(sized, inputs)
     progress.step("Running the model")
     with tracing.tracer(io.serialize(model), threads) as tracer:
-        try:
-            trace = tracer.trace(feed, _PATIENCE_SECONDS if inputs is None else None)
-        except RunError as error:
-            if inputs is not None:
-                raise
-            names = ", ".join(interface.dimension_names(model))
-            cure = f"give --inputs, or set {names} with --dim" if names else "give --inputs"
-            raise RunError(
-                f"the model does not run on generated inputs ({describe_shapes(shapes)}); {cure}. {error}"
-            ) from error
+        feed = _generated(sized, tracer) if given is None else given
+        trace = tracer.trace(feed)
     sources = attribution.source_nodes(model, trace.kernels)
     sites = find_sites(model)
     costs = [_cost(kernel, seconds, sources[kernel], sites) for kernel, seconds in trace.seconds.items()]
     name, blocks = name_of(path_or_model_proto, model), _blocks(costs, sites.values())
-    return Profile(name, shapes, threads, trace.runs, trace.run_seconds, blocks, _operators(costs))
+    return Profile(name, _shapes(feed), threads, trace.runs, trace.run_seconds, blocks, _operators(costs))

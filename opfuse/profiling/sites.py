@@ -27,6 +27,7 @@ class Mark(NamedTuple):
     status: Status
     reason: str = ""
     hint: str = ""
+    handed_back: bool = False
 
 
 @dataclass(eq=False)
@@ -72,7 +73,7 @@ def _marks(model: ir.Model, status: Status) -> Mapping[ir.Node, Mark]:
             kinds.of_operator(fused.node.op_type, fused.node.op_type),
             policy.reason_to_expand(fused),
         )
-        marks[fused.node] = Mark(kind, "declined", reason) if reason else Mark(kind, status)
+        marks[fused.node] = Mark(kind, "declined", reason, handed_back=True) if reason else Mark(kind, status)
     return marks
 
 

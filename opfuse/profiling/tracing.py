@@ -22,7 +22,7 @@ from opfuse.runtime.runner import Runner, quiet_options, translated
 from opfuse.runtime.session import InferenceSession
 
 # The first run plans the memory, and the second one first touches it.
-WARM_UP_RUNS = 2
+_WARM_UP_RUNS = 2
 _FEWEST_RUNS, _MOST_RUNS, _SECONDS = 3, 25, 1.0
 _GRAPH, _WEIGHTS = "graph.onnx", "weights"
 
@@ -64,19 +64,20 @@ class Trace:
     run_seconds: float
 
 
-def events_by_run(records: Sequence[Mapping[str, Any]]) -> Iterator[list[Event]]:
+def events_by_run(records: Sequence[Mapping[str, Any]], graph: Sequence[Kernel]) -> Iterator[list[Event]]:
     """The main graph's events in each whole run. An event is recorded as it ends, so after those within it."""
+    with_bodies = {kernel.op_type for kernel in _all_kernels(graph) if kernel.bodies}
     events: list[Event] = []
     for record in records:
         if record["cat"] == "Session" and record["name"] == "model_run":
             yield events
             events = []
         elif record["cat"] == "Node" and record["name"].endswith("_kernel_time"):
-            start, inner = record["ts"], []
-            while events and events[-1].start >= start and record["dur"] > 0:
+            op_type, start, inner = record["args"]["op_name"], record["ts"], []
+            while op_type in with_bodies and events and events[-1].start >= start:
                 inner.append(events.pop())
             name = record["name"].removesuffix("_kernel_time")
-            events.append(Event(name, record["args"]["op_name"], start, record["dur"], inner[::-1]))
+            events.append(Event(name, op_type, start, record["dur"], inner[::-1]))
 
 
 def _add_times(events: Sequence[Event], graphs: Sequence[Sequence[Kernel]], times: Counter[Kernel]) -> None:
@@ -144,15 +145,13 @@ class Tracer(Runner):
             times.append(time.perf_counter() - start)
         return times
 
-    def trace(self, feed: Mapping[str, Any], patience: float | None) -> Trace:
-        """`patience` is the most seconds that a warm-up run may take."""
-        try:
-            for _ in range(WARM_UP_RUNS):
-                self.run(feed, patience)
-            self._time_runs(feed)
-        finally:
-            file = Path(self.session.end_profiling())
-        runs = list(events_by_run(json.loads(file.read_bytes())))[WARM_UP_RUNS:]
+    def trace(self, feed: Mapping[str, Any]) -> Trace:
+        for _ in range(_WARM_UP_RUNS):
+            self.run(feed)
+        count = len(self._time_runs(feed))
+        records = json.loads(Path(self.session.end_profiling()).read_bytes())
+        # Runs are missing at the end if the profiler was full.
+        runs = list(events_by_run(records, self._graph))[_WARM_UP_RUNS:][-count:]
         if not runs:
             raise OpfuseError(
                 "the model runs more nodes than ONNX Runtime's profiler holds; use smaller inputs"
@@ -170,4 +169,8 @@ def tracer(model: io.Serialized, threads: int) -> Iterator[Tracer]:
         tempfile.TemporaryDirectory(prefix="opfuse-") as scratch,
         model.in_place() as (loadable, folder),
     ):
-        yield Tracer(loadable, folder, threads, Path(scratch))
+        opened = Tracer(loadable, folder, threads, Path(scratch))
+        try:
+            yield opened
+        finally:
+            opened.session.end_profiling()  # or it would write its file after the folder has gone

@@ -5,10 +5,7 @@ from html import escape
 
 from opfuse.errors import counted
 from opfuse.report.markup import details, sentence, tag
-from opfuse.report.shares import STATUSES, Block, Shares, milliseconds
-
-# Smaller blocks are folded away.
-_VISIBLE = 0.005
+from opfuse.report.shares import STATUSES, VISIBLE, Block, Shares, milliseconds
 
 
 def _swatch(status: str, style: str = "") -> str:
@@ -46,7 +43,7 @@ def render(shares: Shares) -> str:
         f"<span>{_swatch(status)}{sentence(status)} {tag('b', f'{shares.share(seconds):.1%}')}</span>"
         for status, seconds in shares.by_status.items()
     )
-    large = [each for each in shares.blocks if shares.share(each.seconds) >= _VISIBLE]
+    large = [each for each in shares.blocks if shares.share(each.seconds) >= VISIBLE]
     small = shares.blocks[len(large) :]
     rest = f"{shares.share(sum(each.seconds for each in small)):.1%} together"
     folded = details(

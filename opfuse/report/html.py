@@ -81,6 +81,12 @@ def _what_was_fused(report: Findings) -> str:
     return f"{operators or counted(len(report.fused), 'site') + ' in standard nodes'}. {nodes}"
 
 
+def _handed_back(shares: Shares) -> list[str]:
+    count = sum(block.count for block in shares.blocks if block.handed_back)
+    line = f"On a CPU, the session runs {count} of them as plain nodes, since ONNX Runtime does better."
+    return [line] if count else []
+
+
 def _next_steps(report: Findings, shares: Shares | None) -> list[str]:
     if shares:
         steps = shares.advice()[:_MOST_HINTS]
@@ -94,7 +100,7 @@ def _next_steps(report: Findings, shares: Shares | None) -> list[str]:
         steps.append("See where the time goes with opfuse profile.")
     if report.fused and report.verification.status != "passed":
         steps.insert(0, "Compare the two models on real inputs, with opfuse verify --inputs.")
-    if report.fused and shares and not shares.by_status["fused"]:
+    if any(site.operators for site in report.fused) and shares and not shares.by_status["fused"]:
         steps.append("Expect no gain on a CPU: no time goes to fused nodes there.")
     elif report.fused:
         steps.append("Measure the gain with opfuse bench, and run the result in opfuse.InferenceSession.")
@@ -108,7 +114,7 @@ def _time(shares: Shares) -> list[str]:
 def render(report: Findings, profile: Shares | str = "") -> str:
     shares = profile if isinstance(profile, Shares) else None
     summary = {
-        "Fused": [_what_was_fused(report)],
+        "Fused": [_what_was_fused(report), *(_handed_back(shares) if shares and report.fused else ())],
         "Verdict": [str(report.verification).partition("\n")[0]],
         "Time": _time(shares) if shares else [f"Not profiled: {profile}"] if profile else [],
         "Try next": _next_steps(report, shares),
@@ -116,7 +122,7 @@ def render(report: Findings, profile: Shares | str = "") -> str:
     chapters = {
         "Where the result's time goes": charts.render(shares) if shares else "",
         "Notes": "".join(tag("p", note) for note in report.notes),
-        "What was fused": _fusions(report),
+        "What was fused, rewrite by rewrite": _fusions(report),
         "Near misses": "".join(_misses(each) for each in report.grouped_misses() if not each[0].lookalike),
         "Details": _appendix(report),
     }

@@ -11,6 +11,9 @@ STATUSES: tuple[Status, ...] = get_args(Status)
 
 # A smaller share is within the noise of a benchmark, so it earns no advice.
 NOTABLE = 0.02
+# Smaller shares are shown together.
+VISIBLE = 0.005
+_UNEXPLAINED = " A run takes far longer than that, so the machine is busy or the model is tiny."
 _SHOWN_INPUTS, _SHOWN_OPERATORS = 4, 12
 
 
@@ -27,6 +30,8 @@ class Block:
     product_seconds: float = 0.0
     reason: str = ""
     hint: str = ""
+    # Declined by the session alone: `optimize` makes fused nodes, which then run as plain ones.
+    handed_back: bool = False
 
     @property
     def extent(self) -> str:
@@ -94,7 +99,8 @@ class Shares:
 
     def main_operators(self) -> list[OperatorTime]:
         """The largest operators, and then the rest as one."""
-        main, rest = list(self.operators[:_SHOWN_OPERATORS]), self.operators[_SHOWN_OPERATORS:]
+        main = [each for each in self.operators[:_SHOWN_OPERATORS] if self.share(each.seconds) >= VISIBLE]
+        rest = self.operators[len(main) :]
         if len(rest) < 2:
             return [*main, *rest]
         parts: dict[str, float] = {
@@ -111,7 +117,7 @@ class Shares:
         return (
             f"Each node's time is its median in {self.runs} runs. "
             f"Under the profiler, they add up to {milliseconds(self.node_seconds)} ms."
-        )
+        ) + (_UNEXPLAINED if self.run_seconds > 1.5 * self.node_seconds else "")
 
     def totals(self) -> str:
         return ", ".join(f"{self.share(each):.1%} {name}" for name, each in self.by_status.items() if each)
@@ -131,7 +137,8 @@ class Shares:
             self.max_speedup_keeping_products,
         )
         if not fusable:
-            return "Fusion can gain nothing here: no time goes to fusable blocks."
+            more = " more" if self.by_status["fused"] else ""
+            return f"Fusion can gain nothing{more} here: no time goes to fusable blocks."
         if most is None:
             text = "All the time goes to fusable blocks, so only the kernels' speed limits the gain."
         else:

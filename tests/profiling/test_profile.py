@@ -79,7 +79,9 @@ def test_a_node_that_the_session_hands_back_is_no_gain(is_fused):
     assert "into the Conv" in blocks(profile)["scale and bias", "declined"].reason
     assert statuses(profile)["Conv"] == {"not ours"}
     assert (profile.by_status["fused"], profile.max_speedup) == (0, 1)
-    assert "Expect no gain" in result.report.to_html(profile)
+    page = result.report.to_html(profile)
+    assert "Expect no gain" in page
+    assert "the session runs 1 of them as plain nodes" in page
 
 
 def test_sites_in_functions_and_subgraphs_are_found():
@@ -111,7 +113,7 @@ def test_a_body_counts_once_and_a_slow_run_not_at_all():
             yield {"cat": "Node", "name": f"{name}_kernel_time", "args": {"op_name": op_type}, **times}
         yield {"cat": "Session", "name": "model_run"}
 
-    runs = list(tracing.events_by_run([*run(0, 5), *run(1000, 500), *run(2000, 6)]))
+    runs = list(tracing.events_by_run([*run(0, 5), *run(1000, 500), *run(2000, 6)], kernels))
     seconds = tracing.node_seconds(runs, kernels)
     assert [round(seconds[each] * 1e6) for each in (*kernels, *kernels[1].bodies[0])] == [6, 80, 6, 14]
 
@@ -121,6 +123,15 @@ def test_the_bound_counts_only_what_is_fusable():
     profile = Profile("m", {}, 0, 3, 1.0, parts, [])
     assert (profile.max_speedup, profile.max_speedup_keeping_products) == pytest.approx((2, 1.25))
     assert Profile("m", {}, 0, 3, 1.0, parts[:1], []).max_speedup is None
+
+
+def test_a_model_with_few_positions_gets_shorter_inputs():
+    original = model(
+        """(float[B, T] x) => (float[B, T] y) <int64[1] zero = {0}> {
+            length = Shape<start = 1>(x) p = Slice(positions, zero, length) y = Add(x, p) }""",
+        positions=normal(40),
+    )
+    assert opfuse.profile(original).inputs == {"x": [2, 32]}
 
 
 def test_a_model_in_which_no_node_runs():
