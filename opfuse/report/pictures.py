@@ -49,4 +49,6 @@ def svg(boxes: Sequence[Box]) -> str:
             f'<text x="{x:.0f}" y="{y + 4:.0f}">{escape(box.label)}</text></g>'
         )
     height = max(len(rows) * _ROW - (_ROW - _HEIGHT) + 2, 0)
-    return f'<svg role="img" width="{width:.0f}" viewBox="0 0 {width:.0f} {height}">{"".join(lines + shapes)}</svg>'
+    # It shrinks to fit the page only while it can be read, and then it scrolls.
+    size = f'width="{width:.0f}" style="min-width:{0.7 * width:.0f}px" viewBox="0 0 {width:.0f} {height}"'
+    return f'<svg role="img" {size}>{"".join(lines + shapes)}</svg>'

@@ -144,5 +144,5 @@ class Shares:
         else:
             text = f"Fusion could gain at most {most:.2f}x, if the fusable {self.share(fusable):.1%} took no time."
         if keeping and f"{keeping:.2f}" != f"{most or 0:.2f}":
-            text += f" Its matrix products remain: at their present speed, the limit is {keeping:.2f}x."
+            text += f" If its matrix products took as long as now, that would be {keeping:.2f}x."
         return text

@@ -9,7 +9,9 @@ import onnx
 import pytest
 
 import opfuse
-from opfuse.profiling import tracing
+from opfuse.core.operators.operator import OPERATORS
+from opfuse.passes import RULES
+from opfuse.profiling import kinds, tracing
 from opfuse.report.profile import Profile
 from opfuse.report.shares import Block
 from support import affine_model, model, normal
@@ -210,3 +212,7 @@ def test_the_report_opens_with_a_summary_and_has_a_profile_or_says_why_not(cli, 
     assert page.count("</html>") == 1
     opening = page[: page.index("<h2>")]
     assert all(each in opening for each in ("<h1>m.onnx", "1 Scale.", "erified: ", "Try next"))
+
+
+def test_every_pass_and_operator_has_one_of_the_same_kinds():
+    assert set(map(kinds.of_rule, RULES)) == set(map(kinds.of_operator, OPERATORS))
