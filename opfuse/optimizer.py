@@ -1,5 +1,6 @@
 """The whole job: load, infer, rewrite, verify."""
 
+import contextlib
 import dataclasses
 import functools
 import os
@@ -14,7 +15,7 @@ from opfuse import passes as all_passes
 from opfuse import plugins
 from opfuse.core import io, progress
 from opfuse.core.building import provenance
-from opfuse.core.graph import graphs
+from opfuse.core.graph import collector, graphs
 from opfuse.core.inference import infer, interface
 from opfuse.core.io import stash
 from opfuse.core.operators.operator import fused_nodes
@@ -33,6 +34,7 @@ OLDEST_OPSET = 7
 class Result:
     """A rewritten model. Its weights are read from the source only when they are needed."""
 
+    @collector.paused()
     def __init__(self, model: ir.Model, report: Report) -> None:
         self._serialized = io.serialize(model)
         self.report = report
@@ -96,6 +98,7 @@ def _run(driver: Driver, rules: Sequence[Rule]) -> dict[ir.Node, Miss]:
     return kept | {each[0]: recording.miss(*each) for each in later}
 
 
+@collector.paused()
 def rewrite(
     model: ir.Model,
     target: str = "generic",
@@ -160,8 +163,12 @@ def optimize(
     `rtol` and `atol` replace the tolerances of verification.
     """
     progress.step("Reading the model")
-    model = io.load(path_or_model_proto)
-    return optimize_loaded(model, path_or_model_proto, target, passes, skip, verify, inputs, dims, rtol, atol)
+    source = path_or_model_proto
+    # Verifying may leave large arrays in cycles. Without it, the collector need not see the graph until it is dead.
+    with contextlib.nullcontext() if verify else collector.paused():
+        return optimize_loaded(
+            io.load(source), source, target, passes, skip, verify, inputs, dims, rtol, atol
+        )
 
 
 def optimize_loaded(

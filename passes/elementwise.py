@@ -1,11 +1,11 @@
 """Connected elementwise nodes become one Elementwise, which holds them as an expression."""
 
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Hashable, Iterable, Iterator
 
 import onnx_ir as ir
 
 from opfuse.core.building.builder import Builder
-from opfuse.core.expressions import Expression, reading
+from opfuse.core.expressions import reading
 from opfuse.core.graph import dims, graphs
 from opfuse.core.graph.facts import Facts, facts_of, set_facts
 from opfuse.core.operators.operator import OPERATORS, FusedNode
@@ -66,17 +66,18 @@ def _unknown_rank(node: ir.Node) -> Declined | None:
 
 def _refusals(nodes: Iterable[ir.Node], gate: Gate) -> Iterator[tuple[ir.Node, Declined]]:
     """The nodes that the target takes in no expression. A chain then ends at each, and is not lost as a whole."""
-    answers: dict[Expression, Declined | None] = {}
+    answers: dict[Hashable, Declined | None] = {}
     for node in nodes:
-        expression, _ = reading.read([node], node.outputs, lambda _: True)
-        if expression not in answers:
+        kind = reading.kind_of(node)
+        if kind not in answers:
+            expression, _ = reading.read([node], node.outputs, lambda _: True)
             vectors = [ir.Value() for _ in expression.inputs]
             for vector, port in zip(vectors, expression.inputs, strict=True):
                 set_facts(vector, Facts(port.dtype, (dims.named("n"),)))
             b = Builder(node.version or 1)
             b.fused(ELEMENTWISE, *vectors, expression=str(expression))
-            answers[expression] = gate(FusedNode.of(b.nodes[0]))
-        if refusal := answers[expression]:
+            answers[kind] = gate(FusedNode.of(b.nodes[0]))
+        if refusal := answers[kind]:
             yield node, refusal
 
 

@@ -41,6 +41,8 @@ class Field(NamedTuple):
 
 
 def _varint(data: Buffer, position: int, end: int) -> tuple[int, int]:
+    if position < end and data[position] < 0x80:  # as nearly all tags and lengths are
+        return data[position], position + 1
     value = 0
     for shift, index in enumerate(range(position, min(position + 10, end))):
         value |= (data[index] & 0x7F) << 7 * shift

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import onnx_ir as ir
 
 from opfuse.core.graph import dims, graphs
-from opfuse.core.graph.facts import facts_of
+from opfuse.core.graph.facts import FLOATING, facts_of
 from opfuse.core.inference.shapes import RESHAPES
 from opfuse.core.operators.operator import DOMAIN
 from opfuse.core.rules import Declined, Rule
@@ -16,7 +16,7 @@ from opfuse.report.findings import Box, Fusion, Miss
 
 def _bytes(value: ir.Value) -> dims.Dim:
     facts = facts_of(value)
-    if facts.constant or (facts.dtype is not None and not facts.dtype.is_floating_point()):
+    if facts.constant or (facts.dtype is not None and facts.dtype not in FLOATING):
         return 0
     if facts.shape is None or facts.dtype is None:
         return dims.unknown()
@@ -41,7 +41,7 @@ def _intermediate_bytes(edit: Edit) -> dims.Dim:
 def _is_setting(value: ir.Value) -> bool:
     """A small constant such as a list of axes, which would only clutter a picture."""
     facts = facts_of(value)
-    is_float = facts.dtype is not None and facts.dtype.is_floating_point()
+    is_float = facts.dtype in FLOATING
     return facts.constant and facts.elements is not None and (not is_float or facts.rank == 0)
 
 

@@ -24,7 +24,8 @@ from opfuse.core.graph.facts import (
     shape_of,
 )
 from opfuse.core.inference import infer_new_node
-from opfuse.core.operators.operator import DOMAIN, OPERATORS, Operator
+from opfuse.core.inference.engine import set_results
+from opfuse.core.operators.operator import DOMAIN, OPERATORS, Operator, keep_check
 from opfuse.errors import OpfuseError
 
 # A key in the `meta` of a node whose operands are float32 only because `Builder.in_float32` cast them.
@@ -87,19 +88,29 @@ class Builder:
         attributes: dict[str, Any],
         output_count: int = 1,
     ) -> ir.Node:
+        node = self._add(domain, op_type, inputs, ir.convenience.convert_attributes(attributes), output_count)
+        infer_new_node(node, {"": self.opset})
+        return node
+
+    def _add(
+        self,
+        domain: str,
+        op_type: str,
+        inputs: Sequence[ir.Value | None],
+        attributes: Sequence[ir.Attr],
+        output_count: int,
+    ) -> ir.Node:
         inputs = list(inputs)
         while inputs and inputs[-1] is None:
             inputs.pop()
-        converted = ir.convenience.convert_attributes(attributes)
-        node = ir.Node(domain, op_type, inputs, converted, num_outputs=output_count)
-        self.nodes.append(node)
-        infer_new_node(node, {"": self.opset})
-        return node
+        self.nodes.append(ir.Node(domain, op_type, inputs, attributes, num_outputs=output_count))
+        return self.nodes[-1]
 
     def fused(self, operator: Operator, *inputs: ir.Value | None, **attributes: Any) -> Sequence[ir.Value]:
         """A fused node with every attribute spelled out, and every output that these inputs give."""
         if operator.name not in OPERATORS:
             raise OpfuseError(f"{operator.name} is not registered; pass it to opfuse.plugins.register")
+        is_registered = OPERATORS[operator.name] is operator
         with operator.named_in_refusals():
             complete, operator = operator.complete(attributes), operator.for_call(attributes)
             expected = operator.check([None if v is None else facts_of(v) for v in inputs], complete)
@@ -108,8 +119,14 @@ class Builder:
                 raise OpfuseError(f"a body cannot use {operator.name}, which has no body")
             with self.writing_for(operator, is_body=True):
                 return operator.results("body", expected, self, *operator.padded(inputs), **complete)
-        stored = {each.name: each.stored(complete[each.name]) for each in operator.attributes}
-        return self.node(DOMAIN, operator.name, inputs, stored, len(expected)).outputs
+        stored = [each.stored(complete[each.name]) for each in operator.attributes]
+        node = self._add(DOMAIN, operator.name, inputs, stored, len(expected))
+        if is_registered:
+            keep_check(node, operator, complete, expected)
+            set_results(node, expected)
+        else:  # the node means whatever has the name
+            infer_new_node(node, {"": self.opset})
+        return node.outputs
 
     def replay(self, node: ir.Node, x: ir.Value) -> ir.Value:
         """What a standard node would give with x as its first input."""

@@ -9,11 +9,13 @@ from dataclasses import asdict, dataclass
 import onnx_ir as ir
 
 from opfuse.core.graph import graphs
-from opfuse.core.graph.facts import dtype_of, facts_of
+from opfuse.core.graph.facts import FLOATING, facts_of
 from opfuse.errors import OpfuseError
 
 # A key of the model's metadata: a JSON list of Origins.
 KEY = "opfuse.weights"
+# How many values are looked at before the full walk.
+_GLANCE = 16
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,25 @@ def is_weight_or_input(value: ir.Value) -> bool:
     return value.producer() is None or graphs.producer(value, "Constant") is not None
 
 
+def _may_be_float(value: ir.Value) -> bool:
+    dtype = facts_of(value).dtype
+    return dtype is None or dtype in FLOATING
+
+
+def _is_all_read_again(old: Collection[ir.Value], new: Collection[ir.Value]) -> bool:
+    """The usual case, seen at a glance: each way back from the old values soon meets an input of the new."""
+    makers = filter(None, (value.producer() for value in new if _may_be_float(value)))
+    kept = {value for node in makers for value in node.inputs}
+    pending = list(old)
+    for value in pending:
+        if value not in kept:
+            node = value.producer()
+            if node is None or graphs.is_op(node, "Constant") or len(pending) > _GLANCE:
+                return False
+            pending += graphs.values_read(node)
+    return True
+
+
 def dropped(
     old: Collection[ir.Value], new: Collection[ir.Value], position: Mapping[ir.Node, tuple[int, ...]]
 ) -> list[ir.Value]:
@@ -67,14 +88,16 @@ def dropped(
 
     Both are walked back together, latest node first, so the walk ends as soon as the two have met.
     """
+    if _is_all_read_again(old, new):
+        return []
     reached: dict[bool, dict[ir.Value, None]] = {False: {}, True: {}}
     waiting: set[ir.Value] = set()
     heap: list[tuple[tuple[float, ...], int, ir.Value, bool]] = []
     serials = itertools.count()
 
     def reach(value: ir.Value, is_new: bool) -> None:
-        dtype, node = dtype_of(value), value.producer()
-        if value in reached[is_new] or (dtype is not None and not dtype.is_floating_point()):
+        facts, node = facts_of(value), value.producer()
+        if value in reached[is_new] or not _may_be_float(value):
             return
         reached[is_new][value] = None
         if value in reached[True]:
@@ -82,7 +105,7 @@ def dropped(
         else:
             waiting.add(value)
         # Constants and nodes that are not yet in the graph go first, and inputs last.
-        is_first = facts_of(value).constant or (node is not None and node.graph is None)
+        is_first = facts.constant or (node is not None and node.graph is None)
         place = (1 << 62,) if is_first else position.get(node, (-1,)) if node else (-2,)
         heapq.heappush(
             heap, ((*(-each for each in place), float("inf"), not is_new), next(serials), value, is_new)

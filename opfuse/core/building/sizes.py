@@ -1,5 +1,6 @@
 """Turns symbolic dimensions back into run-time values, by measuring tensors that have them."""
 
+import functools
 from collections.abc import Iterable
 
 import onnx_ir as ir
@@ -18,13 +19,17 @@ class Ruler:
         self._sources = [source for source in sources if shape_of(source) is not None]
         self._measured: dict[ir.Value, ir.Value] = {}
         self._built: dict[Shape, ir.Value] = {}
-        self._places: dict[Dim, tuple[ir.Value, range]] = {}
+
+    @functools.cached_property
+    def _places(self) -> dict[Dim, tuple[ir.Value, range]]:
+        places: dict[Dim, tuple[ir.Value, range]] = {}
         for length in range(1, 1 + max((len(known_shape(each)) for each in self._sources), default=0)):
             for source in self._sources:
                 shape = known_shape(source)
                 for start in range(len(shape) - length + 1):
                     run = range(start, start + length)
-                    self._places.setdefault(dims.product(shape[run.start : run.stop]), (source, run))
+                    places.setdefault(dims.product(shape[run.start : run.stop]), (source, run))
+        return places
 
     def knows(self, shape: Shape | None) -> bool:
         return shape is not None and all(isinstance(dim, int) or dim in self._places for dim in shape)

@@ -62,6 +62,10 @@ class Expression:
     outputs: tuple[Port, ...]
 
     def __str__(self) -> str:
+        return self._text
+
+    @functools.cached_property
+    def _text(self) -> str:
         return "; ".join(
             [
                 *(f"input {each.name} {dtype_name(each.dtype)}" for each in self.inputs),

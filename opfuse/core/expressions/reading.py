@@ -1,6 +1,6 @@
 """Standard nodes as an expression."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -37,7 +37,7 @@ _EXACT_INTEGERS = 2**24
 
 def operands(node: ir.Node) -> list[ir.Value]:
     """The values whose elements the node reads."""
-    return [each for each in (node.inputs[:1] if node.op_type in _CASTS else node.inputs) if each is not None]
+    return list(filter(None, node.inputs[:1] if node.op_type in _CASTS else node.inputs))
 
 
 def _is_readable_cast(source: ir.DataType | None, result: ir.DataType | None) -> bool:
@@ -78,6 +78,19 @@ def _number(value: ir.Value) -> float | None:
     """The number in a constant whose shape cannot matter."""
     facts = facts_of(value)
     return views.scalar(value) if facts.constant and facts.rank == 0 and facts.dtype != BOOL else None
+
+
+def kind_of(node: ir.Node) -> Hashable:
+    """All that is read of a readable node. Nodes of equal kind give the same expression."""
+    inputs = node.inputs
+    terms = [each and (inputs.index(each), dtype_of(each), repr(_number(each))) for each in inputs]
+    return (
+        node.op_type,
+        node.version,
+        dtype_of(node.outputs[0]),
+        *terms,
+        *map(repr, node.attributes.data.values()),
+    )
 
 
 class _Reader:
@@ -127,7 +140,7 @@ class _Reader:
 
     def _terms_of(self, node: ir.Node) -> list[Term]:
         values = operands(node)
-        if all(_number(each) is not None for each in values):
+        if None not in map(_number, values):
             return [self.name(each) for each in values]
         # An exponent chooses the method, so the kernel should know it.
         return [self._term(each, (node.op_type, index) == ("Pow", 1)) for index, each in enumerate(values)]

@@ -47,11 +47,12 @@ _Terms: TypeAlias = dict[tuple[_Symbol, ...], int]
 class Expr:
     """A dimension that is not a plain integer."""
 
-    __slots__ = ("_hash", "terms")
+    __slots__ = ("_hash", "_text", "terms")
 
     def __init__(self, terms: _Terms) -> None:
         self.terms = terms
         self._hash = hash(frozenset(terms.items()))
+        self._text = ""
 
     def __hash__(self) -> int:
         return self._hash
@@ -60,17 +61,27 @@ class Expr:
         return isinstance(other, Expr) and self.terms == other.terms
 
     def __add__(self, other: Dim) -> Dim:
+        if other == 0:
+            return self
         terms = dict(self.terms)
         for factors, weight in _terms(other).items():
             terms[factors] = terms.get(factors, 0) + weight
         return _from_terms(terms)
 
     def __mul__(self, other: Dim) -> Dim:
+        if isinstance(other, int) and other:
+            return self._scaled(other)
         terms: _Terms = {}
         for (left, a), (right, b) in itertools.product(self.terms.items(), _terms(other).items()):
             factors = tuple(sorted(left + right, key=lambda symbol: symbol.serial))
             terms[factors] = terms.get(factors, 0) + a * b
         return _from_terms(terms)
+
+    def _scaled(self, factor: int) -> Dim:
+        if factor == 1:
+            return self
+        terms = {factors: weight * factor for factors, weight in self.terms.items()}
+        return Expr(terms) if max(map(abs, terms.values())) <= INT64_MAX else unknown_integer()
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -85,6 +96,10 @@ class Expr:
         return -self + other
 
     def __repr__(self) -> str:
+        self._text = self._text or self._spelled()
+        return self._text
+
+    def _spelled(self) -> str:
         if is_unknown(self):
             return "?"
         if name := name_of(self):
@@ -139,10 +154,10 @@ def _without_stand_in(factors: tuple[_Symbol, ...]) -> Dim | None:
 
 
 def _alone(dim: Dim) -> _Symbol | None:
-    match list(_terms(dim).items()):
-        case [((symbol,), 1)]:
-            return symbol
-    return None
+    if not isinstance(dim, Expr) or len(dim.terms) != 1:
+        return None
+    [(factors, weight)] = dim.terms.items()
+    return factors[0] if len(factors) == weight == 1 else None
 
 
 def _shared(key: Hashable, symbol: _Symbol) -> Expr:
@@ -331,7 +346,9 @@ def wrapped(dim: Dim, bits: int) -> Dim:
 
 def differ(a: Dim, b: Dim) -> bool:
     """Whether two dimensions are unequal in every run."""
-    return is_nonnegative(a - b - 1) or is_nonnegative(b - a - 1)
+    if isinstance(a, int) and isinstance(b, int):
+        return a != b
+    return a != b and (is_nonnegative(a - b - 1) or is_nonnegative(b - a - 1))
 
 
 def product(dims: Iterable[Dim]) -> Dim:
@@ -430,6 +447,8 @@ def _broadcast_dim(a: Dim, b: Dim) -> Dim:
 
 
 def broadcast(*shapes: Shape) -> Shape:
+    if len(shapes) == 1:
+        return tuple(shapes[0])
     result: list[Dim] = [1] * max(map(len, shapes))
     for shape in shapes:
         for axis, dim in enumerate(shape, len(result) - len(shape)):
@@ -444,8 +463,14 @@ def as_ints(dims: Sequence[Dim] | None) -> list[int] | None:
 
 
 def static_size(shape: Shape | None) -> int | None:
-    ints = as_ints(shape)
-    return None if ints is None else math.prod(ints)
+    if shape is None:
+        return None
+    size = 1
+    for dim in shape:
+        if not isinstance(dim, int):
+            return None
+        size *= dim
+    return size
 
 
 def describe(shape: Sequence[Dim] | None) -> str:
@@ -454,4 +479,4 @@ def describe(shape: Sequence[Dim] | None) -> str:
 
 def may_equal(a: Shape | None, b: Shape | None) -> bool:
     """False only if the shapes differ in every run."""
-    return a is None or b is None or (len(a) == len(b) and not any(map(differ, a, b)))
+    return a is None or b is None or a == b or (len(a) == len(b) and not any(map(differ, a, b)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -23,6 +24,8 @@ UINT8 = ir.DataType.UINT8
 BOOL = ir.DataType.BOOL
 FLOAT_TYPES = (FLOAT32, FLOAT16, BFLOAT16)
 LABEL_TYPES = (INT64, INT32)
+# Every floating-point type. To look one up here is many times faster than to ask it.
+FLOATING = frozenset(each for each in ir.DataType if each.is_floating_point())
 
 # Tensors up to this size are evaluated during inference, since they may hold shapes.
 MAX_TRACKED_ELEMENTS = 64
@@ -61,8 +64,8 @@ class Facts:
 
     def contradicts(self, other: Facts) -> bool:
         """Whether the dtypes or the shapes differ in every run."""
-        dtypes = {self.dtype, other.dtype} - {None}
-        return len(dtypes) > 1 or not dims.may_equal(self.shape, other.shape)
+        dtypes_differ = self.dtype != other.dtype and None not in (self.dtype, other.dtype)
+        return dtypes_differ or not dims.may_equal(self.shape, other.shape)
 
     def __str__(self) -> str:
         return f"{dtype_name(self.dtype)}{dims.describe(self.shape)}"
@@ -72,12 +75,14 @@ UNKNOWN = Facts()
 
 
 def facts_of(value: ir.Value) -> Facts:
-    facts: Facts = value.meta.get(_KEY, UNKNOWN)
+    # Nothing is called more often, and `value.meta.get` is three more calls in Python.
+    store = value._metadata
+    facts: Facts = UNKNOWN if store is None else store.data.get(_KEY, UNKNOWN)
     return facts
 
 
 def set_facts(value: ir.Value, facts: Facts) -> None:
-    value.meta[_KEY] = facts
+    value.meta.data[_KEY] = facts
 
 
 def shape_of(value: ir.Value) -> Shape | None:
@@ -95,6 +100,7 @@ def dtype_of(value: ir.Value) -> ir.DataType | None:
     return facts_of(value).dtype
 
 
+@functools.cache
 def dtype_name(dtype: ir.DataType | None) -> str:
     if dtype is None:
         return "unknown"

@@ -1,27 +1,38 @@
-"""Walking graphs, and naming their parts in messages."""
+"""Walking graphs, and naming their parts in messages.
 
-from collections.abc import Callable, Iterator
+These run dozens of times for each node, so they read onnx-ir's fields where a property would cost a call.
+"""
+
+import operator
+from collections.abc import Callable, Iterator, Sequence
 
 import onnx_ir as ir
 
 from opfuse.errors import OpfuseError
 
-_FEW_INPUTS = 16
+_NODE_OF_USE = operator.itemgetter(0)
+_HOLD_GRAPHS = ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS
+_HOLD_TENSORS = ir.AttributeType.TENSOR, ir.AttributeType.TENSORS
 
 
 def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
-    for attribute in node.attributes.data.values():
-        if attribute.type == ir.AttributeType.GRAPH and not attribute.is_ref():
-            yield attribute.as_graph()
-        elif attribute.type == ir.AttributeType.GRAPHS and not attribute.is_ref():
-            yield from attribute.as_graphs()
+    return iter(_subgraphs(node))
+
+
+def _subgraphs(node: ir.Node) -> Sequence[ir.Graph]:
+    found: tuple[ir.Graph, ...] = ()
+    for attribute in node._attributes.data.values():
+        if attribute._type in _HOLD_GRAPHS and not attribute.is_ref():
+            is_one = attribute.type == ir.AttributeType.GRAPH
+            found += (attribute.as_graph(),) if is_one else tuple(attribute.as_graphs())
+    return found
 
 
 def graphs_within(graph: ir.Graph) -> Iterator[ir.Graph]:
     """The graph and then every graph nested in it. The caller may edit each before the walk goes on."""
     yield graph
     for node in graph:
-        for inner in subgraphs(node):
+        for inner in _subgraphs(node):
             yield from graphs_within(inner)
 
 
@@ -36,30 +47,37 @@ def map_tensors(graph: ir.Graph, change: Callable[[ir.TensorProtocol], ir.Tensor
         if value.const_value is not None:
             value.const_value = change(value.const_value)
     for node in graph:
-        for name, old in list(node.attributes.items()):
-            if old.type == ir.AttributeType.TENSOR and not old.is_ref():
+        for name, old in node.attributes.data.items():
+            if old.type not in _HOLD_TENSORS or old.is_ref():
+                continue
+            if old.type == ir.AttributeType.TENSOR:
                 node.attributes[name] = ir.AttrTensor(name, change(old.value), old.doc_string)
-            elif old.type == ir.AttributeType.TENSORS and not old.is_ref():
+            else:
                 node.attributes[name] = ir.AttrTensors(name, list(map(change, old.value)), old.doc_string)
 
 
 def all_nodes(graph: ir.Graph) -> Iterator[ir.Node]:
-    for each in graphs_within(graph):
-        yield from each
+    inner: list[ir.Graph] = []
+    for node in graph:
+        yield node
+        inner += _subgraphs(node)
+    for each in inner:
+        yield from all_nodes(each)
 
 
 def defined_values(graph: ir.Graph) -> Iterator[ir.Value]:
     yield from graph.inputs
     yield from (value for value in graph.initializers.values() if not value.is_graph_input())
-    yield from (value for node in graph for value in node.outputs if value.name)
+    yield from (value for node in graph for value in node._outputs if value._name)
 
 
 def values_read(node: ir.Node) -> Iterator[ir.Value]:
     """A node's inputs, and all that its subgraphs read."""
-    yield from (value for value in node.inputs if value is not None)
-    for graph in subgraphs(node):
+    read = list(filter(None, node._inputs))
+    for graph in _subgraphs(node):
         for inner in graph:
-            yield from values_read(inner)
+            read += values_read(inner)
+    return iter(read)
 
 
 def operand(node: ir.Node, index: int) -> ir.Value:
@@ -70,28 +88,29 @@ def operand(node: ir.Node, index: int) -> ir.Value:
 
 
 def optional_operand(node: ir.Node, index: int) -> ir.Value | None:
-    return node.inputs[index] if index < len(node.inputs) else None
+    inputs = node._inputs
+    return inputs[index] if index < len(inputs) else None
 
 
 def is_op(node: ir.Node | None, *op_types: str) -> bool:
     """Whether the node is one of these standard operators."""
-    return node is not None and node.domain == "" and node.op_type in op_types
+    return node is not None and node._op_type in op_types and node._domain == ""
 
 
 def producer(value: ir.Value | None, *op_types: str) -> ir.Node | None:
     """The value's producer, if it is one of these standard operators."""
-    node = None if value is None else value.producer()
-    return node if is_op(node, *op_types) else None
+    node = None if value is None else value._producer
+    return node if node is not None and node._op_type in op_types and node._domain == "" else None
 
 
 def is_used(value: ir.Value) -> bool:
     # `uses()` copies them all, which is quadratic for a weight that thousands of sites share.
-    return value.is_graph_output() or bool(value._uses)
+    return bool(value._uses) or value.is_graph_output()
 
 
 def readers(value: ir.Value) -> Iterator[ir.Node]:
     """The node of each use. Unlike `consumers()` this copies nothing, so the graph must not change meanwhile."""
-    return (use.node for use in value._uses)
+    return map(_NODE_OF_USE, value._uses)
 
 
 def use_count(value: ir.Value) -> int:
@@ -100,7 +119,12 @@ def use_count(value: ir.Value) -> int:
 
 def label(node: ir.Node) -> str:
     """The node's name. Exporters often leave it empty; then its first output stands in."""
-    return node.name or next((value.name for value in node.outputs if value.name), "")
+    if node.name:
+        return node.name
+    for value in node.outputs:
+        if value.name:
+            return value.name
+    return ""
 
 
 def describe(node: ir.Node) -> str:
@@ -132,11 +156,13 @@ def sort(graph: ir.Graph) -> None:
             raise OpfuseError(f"the graph has a cycle, so it cannot run: {shown}") from None
 
 
+def reorder(graph: ir.Graph, nodes: Sequence[ir.Node]) -> None:
+    """Put all the graph's nodes in this order. `Graph.extend` would take each out and adopt it anew."""
+    graph._nodes = type(graph._nodes)(nodes)
+
+
 def set_input(node: ir.Node, index: int, value: ir.Value | None) -> None:
-    if len(node.inputs) <= _FEW_INPUTS:
-        node.replace_input_with(index, value)
-        return
-    # That call visits every input in Python, and a Sum may have thousands that each change in turn.
+    # `replace_input_with` visits every input in Python, and a Sum may have thousands that each change in turn.
     if (old := node.inputs[index]) is not None:
         old._remove_usage(node, index)
     node._inputs = (*node._inputs[:index], value, *node._inputs[index + 1 :])
@@ -148,9 +174,12 @@ def set_input(node: ir.Node, index: int, value: ir.Value | None) -> None:
 
 def disconnect(node: ir.Node) -> None:
     """Stop a node, and the nodes of its subgraphs, from reading anything."""
-    for index in range(len(node.inputs)):
-        set_input(node, index, None)
-    for graph in subgraphs(node):
+    inputs, node._inputs = node._inputs, (None,) * len(node._inputs)
+    for index, value in enumerate(inputs):
+        if value is not None:
+            value._remove_usage(node, index)
+            node._drop_sharding_for_value(value)
+    for graph in _subgraphs(node):
         for inner in graph:
             disconnect(inner)
 

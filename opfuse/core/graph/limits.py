@@ -25,7 +25,7 @@ def _calls(nodes: Iterable[onnx.NodeProto], depth: int = 0) -> Iterator[tuple[tu
         raise OpfuseError(TOO_DEEP)
     for node in nodes:
         yield (node.domain, node.op_type, node.overload), depth
-        for attribute in node.attribute:
+        for attribute in node.attribute[:]:
             for graph in (attribute.g,) if attribute.HasField("g") else attribute.graphs:
                 yield from _calls(graph.node, depth + 1)
 

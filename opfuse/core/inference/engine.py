@@ -45,6 +45,12 @@ def infer_new_node(node: ir.Node, opsets: Mapping[str, int]) -> None:
     _Walk(opsets, {}, trusting=False).node(node)
 
 
+def set_results(node: ir.Node, results: Sequence[Facts]) -> None:
+    """In place of `infer_new_node`, for a caller that has the outputs' facts already."""
+    for value, facts in zip(node.outputs, results, strict=True):
+        set_facts(value, _with_placeholders(facts))
+
+
 def _with_sizes(value: ir.Value, sizes: Mapping[str, int]) -> Facts:
     facts = declarations.declared(value)
     if not sizes or not facts.shape:
@@ -54,8 +60,8 @@ def _with_sizes(value: ir.Value, sizes: Mapping[str, int]) -> Facts:
 
 def _constant(call: Call) -> Facts:
     [(name, attribute)] = call.attributes.items()
-    if name == "value":
-        return Facts.of_tensor(attribute.as_tensor())
+    if name == "value" and attribute.type == ir.AttributeType.TENSOR:
+        return Facts.of_tensor(attribute.value)  # `as_tensor` checks a protocol, which takes far longer
     dtype = {"value_int": INT64, "value_float": ir.DataType.FLOAT}[name.removesuffix("s")]
     return Facts.of_tensor(ir.tensor(attribute.value, dtype))
 
@@ -97,6 +103,8 @@ def _with_contents(call: Call, facts: Facts, output: int) -> Facts:
         with contextlib.suppress(*GIVE_UP):
             elements = evaluate(call, [(each or UNKNOWN).elements for each in call.inputs], facts, output)
             constant = elements.dtype != object
+    if elements is None and not constant and facts.elements is None and not facts.constant:
+        return facts
     return Facts(facts.dtype, facts.shape, elements, constant, facts.container)
 
 
@@ -156,6 +164,8 @@ class _Walk:
             self._record(value, results[index] if index < len(results) else UNKNOWN, call.inputs)
 
     def _resolved(self, node: ir.Node) -> dict[str, ir.Attr]:
+        if not node.attributes.data:
+            return {}
         found = {
             name: self.arguments.get(attribute.ref_attr_name) if attribute.ref_attr_name else attribute
             for name, attribute in node.attributes.items()
@@ -166,7 +176,7 @@ class _Walk:
         if node.domain == DOMAIN:
             attributes = {name: attribute.value for name, attribute in call.attributes.items()}
             return OPERATORS[node.op_type].check(call.inputs, attributes)
-        if node.op_identifier() in self.functions:
+        if self.functions and node.op_identifier() in self.functions:
             return self._function_call(node.op_identifier(), call)
         if bodies := list(graphs.subgraphs(node)):
             if node.domain == "" and (rule := control_flow.rule_for(node.op_type, self.opsets[""])):

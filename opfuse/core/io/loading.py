@@ -17,7 +17,7 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from opfuse.core import wire
-from opfuse.core.graph import graphs, limits
+from opfuse.core.graph import collector, graphs, limits
 from opfuse.core.graph.names import Names
 from opfuse.core.io import formats, protos, reads, stash, validity
 from opfuse.core.io.blobs import DeferredTensor, FileRange, OpenFile
@@ -38,6 +38,7 @@ IMPLIED_INPUTS = "opfuse.implied_inputs"
 _DEFERRED = secrets.token_hex()
 
 
+@collector.paused()
 def load(source: ModelSource) -> ir.Model:
     """Raises OpfuseError, naming the file, for anything that is not a usable model."""
     with naming(source):

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path, PureWindowsPath
-from typing import Any
+from typing import Any, NamedTuple
 
 from google.protobuf.message import Message
 
@@ -15,25 +15,53 @@ _TENSOR_DETAILS = [
 ]
 
 
-def _graphs_in(nodes: Iterable[NodeProto]) -> Iterator[GraphProto]:
-    for node in nodes:
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                yield attribute.g
-            yield from attribute.graphs
+class Parts(NamedTuple):
+    """What one walk over a model's nodes finds. Each walk is slow, since it wraps every node in an object."""
+
+    graphs: list[GraphProto]
+    # Of the nodes of those graphs, and then of the functions' own nodes.
+    attributes: list[Any]
+
+
+def _attributes_of(nodes: Iterable[NodeProto]) -> list[Any]:
+    # A slice is far cheaper than an iterator, which ends by raising IndexError.
+    return [attribute for node in nodes for attribute in node.attribute[:]]
+
+
+def _graphs_in(attributes: Iterable[Any]) -> Iterator[GraphProto]:
+    for attribute in attributes:
+        if attribute.HasField("g"):
+            yield attribute.g
+        yield from attribute.graphs[:]
+
+
+def _parts_under(root: GraphProto | FunctionProto) -> Parts:
+    found = [root] if isinstance(root, GraphProto) else list(_graphs_in(_attributes_of(root.node)))
+    attributes = []
+    for graph in found:
+        own = _attributes_of(graph.node)
+        attributes += own
+        found.extend(_graphs_in(own))
+    return Parts(found, attributes)
+
+
+def parts(model: ModelProto) -> Parts:
+    found = _parts_under(model.graph)
+    for inner in map(_parts_under, model.functions):
+        found.graphs.extend(inner.graphs)
+        found.attributes.extend(inner.attributes)
+    for function in model.functions:
+        found.attributes.extend(_attributes_of(function.node))
+    return found
 
 
 def graphs_under(root: GraphProto | FunctionProto) -> list[GraphProto]:
     """The graph itself, if it is one, and all its subgraphs."""
-    found = [root] if isinstance(root, GraphProto) else list(_graphs_in(root.node))
-    for graph in found:
-        found.extend(_graphs_in(graph.node))
-    return found
+    return _parts_under(root).graphs
 
 
 def graphs(model: ModelProto) -> list[GraphProto]:
-    roots: list[GraphProto | FunctionProto] = [model.graph, *model.functions]
-    return [graph for root in roots for graph in graphs_under(root)]
+    return parts(model).graphs
 
 
 def messages(root: Any) -> Iterator[tuple[Any, list[tuple[str, str | bytes]]]]:
@@ -48,11 +76,10 @@ def messages(root: Any) -> Iterator[tuple[Any, list[tuple[str, str | bytes]]]]:
         texts: list[tuple[str, str | bytes]] = []
         for field, value in fields:
             if field.type == field.TYPE_MESSAGE:
-                pending.extend([value] if isinstance(value, Message) else value)
+                pending += [value] if isinstance(value, Message) else value[:]
             elif field.type == field.TYPE_STRING:
-                texts.extend(
-                    (field.name, each) for each in ([value] if isinstance(value, str | bytes) else value)
-                )
+                for each in [value] if isinstance(value, (str, bytes)) else value[:]:
+                    texts.append((field.name, each))
         yield message, texts
 
 
@@ -65,19 +92,20 @@ def nodes(model: ModelProto) -> Iterator[NodeProto]:
 
 def tensors(model: ModelProto) -> Iterator[TensorProto]:
     """Every dense tensor: initializers first, then attributes."""
-    for graph in graphs(model):
+    found = parts(model)
+    for graph in found.graphs:
         yield from graph.initializer
-    for node in nodes(model):
-        for attribute in node.attribute:
-            if attribute.HasField("t"):
-                yield attribute.t
-            yield from attribute.tensors
+    for attribute in found.attributes:
+        if attribute.HasField("t"):
+            yield attribute.t
+        yield from attribute.tensors[:]
 
 
 def other_tensors(model: ModelProto) -> list[TensorProto]:
     """Those that `tensors` leaves out: in sparse tensors, functions' default attributes and training graphs."""
-    roots: list[Message] = [sparse for graph in graphs(model) for sparse in graph.sparse_initializer]
-    for attribute in (each for node in nodes(model) for each in node.attribute):
+    found = parts(model)
+    roots: list[Message] = [sparse for graph in found.graphs for sparse in graph.sparse_initializer]
+    for attribute in found.attributes:
         if attribute.type in (attribute.SPARSE_TENSOR, attribute.SPARSE_TENSORS):
             roots.append(attribute)
     roots += [default for function in model.functions for default in function.attribute_proto]

@@ -73,7 +73,7 @@ def hide(model: onnx.ModelProto) -> None:
         model.metadata_props.add(key=_MARK, value=_encode(onnx.ModelProto(training_info=model.training_info)))
     for node in protos.nodes(model):
         node.name = node.name  # onnx-ir invents a name where the field is unset
-        for attribute in node.attribute:
+        for attribute in node.attribute[:]:
             if attribute.type in (attribute.SPARSE_TENSOR, attribute.SPARSE_TENSORS):
                 attribute.CopyFrom(
                     onnx.helper.make_attribute(f"{_MARK}.{attribute.name}", _encode(attribute))
@@ -103,7 +103,6 @@ def restore(model: onnx.ModelProto) -> None:
         for removed, index in enumerate(holders):
             holder = graph.node.pop(index - removed)
             graph.sparse_initializer.append(_decode(onnx.SparseTensorProto, holder.attribute[0].s))
-    for node in protos.nodes(model):
-        for attribute in node.attribute:
-            if attribute.name.startswith(_MARK):
-                attribute.CopyFrom(_decode(onnx.AttributeProto, attribute.s))
+    for attribute in protos.parts(model).attributes:
+        if attribute.name.startswith(_MARK):
+            attribute.CopyFrom(_decode(onnx.AttributeProto, attribute.s))

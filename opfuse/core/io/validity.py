@@ -4,6 +4,7 @@ This is narrower than onnx.checker, which also refuses models that runtimes take
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -136,20 +137,19 @@ def _attribute_fault(attribute: AttributeProto, is_standard: bool) -> str | None
 
 def _fault_of(node: onnx.NodeProto, opset: int) -> str | None:
     is_standard = node.domain in ("", "ai.onnx")
-    for attribute in node.attribute:
+    attributes, inputs = node.attribute[:], node.input[:]
+    for attribute in attributes:
         if fault := _attribute_fault(attribute, is_standard):
             return f"has an attribute '{attribute.name}' {fault}"
     if not is_standard or (signature := _signature(node.op_type, opset)) is None:
         return None
-    given = {each.name: each.type for each in node.attribute}
+    given = {each.name: each.type for each in attributes}
     for name, wanted in signature.attribute_types.items():
         if (name in given or name in signature.needed_attributes) and given.get(name) != wanted:
             return f"needs an attribute '{name}' of type {AttributeProto.AttributeType.Name(wanted)}"
-    if len(node.input) not in signature.input_counts:
-        return f"cannot take {counted(len(node.input), 'input')} in opset {opset}"
-    if any(
-        is_needed and not name for name, is_needed in zip(node.input, signature.needed_inputs, strict=False)
-    ):
+    if len(inputs) not in signature.input_counts:
+        return f"cannot take {counted(len(inputs), 'input')} in opset {opset}"
+    if "" in itertools.compress(inputs, signature.needed_inputs):
         return "lacks an input that it needs"
     return None if node.output else "has no output"
 

@@ -1,5 +1,6 @@
 """The parts of an operator's signature, and what a record says about its operands."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -69,9 +70,9 @@ class Attribute:
 
     def convert(self, value: Any) -> Any:
         """The value in the attribute's own type."""
-        is_list = isinstance(self.default, tuple)
         if type(value) is type(self.default) and type(value) in _ACCEPTED:
             return value
+        is_list = isinstance(self.default, tuple)
         items = value if is_list else [value]
         require(
             isinstance(items, list | tuple)
@@ -80,11 +81,15 @@ class Attribute:
         )
         return tuple(map(self._element, items)) if is_list else self._element(value)
 
-    def stored(self, value: Any) -> ir.Attr:
-        """ONNX stores a bool as an int."""
+    @functools.cached_property
+    def _stored_type(self) -> ir.AttributeType:
         kind = self.kind.replace("bool", "int").upper()
         name = f"{kind.removeprefix('LIST_')}S" if isinstance(self.default, tuple) else kind
-        return ir.Attr(self.name, ir.AttributeType[name], int(value) if isinstance(value, bool) else value)
+        return ir.AttributeType[name]
+
+    def stored(self, value: Any) -> ir.Attr:
+        """ONNX stores a bool as an int."""
+        return ir.Attr(self.name, self._stored_type, int(value) if isinstance(value, bool) else value)
 
 
 @dataclass(frozen=True)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -199,25 +200,35 @@ class Operator:
     def operands(self) -> tuple[Operand, ...]:
         return *self.inputs, *self.outputs
 
+    @functools.cached_property
+    def _attributes_by_name(self) -> dict[str, Attribute]:
+        return {attribute.name: attribute for attribute in self.attributes}
+
     def complete(self, attributes: Mapping[str, Any]) -> dict[str, Any]:
         """Every attribute, with defaults filled in."""
-        known = {attribute.name: attribute for attribute in self.attributes}
-        for attribute in self.attributes:
-            require(attribute.name in attributes or not attribute.required, f"{attribute.name} is required")
-        for name in attributes:
-            require(name in known, f"there is no attribute '{name}'; there are {', '.join(known) or 'none'}")
+        known = self._attributes_by_name
+        if attributes.keys() != known.keys():
+            for name, each in known.items():
+                require(name in attributes or not each.required, f"{name} is required")
+            names = ", ".join(known) or "none"
+            for name in attributes:
+                require(name in known, f"there is no attribute '{name}'; there are {names}")
         return {name: each.convert(attributes.get(name, each.default)) for name, each in known.items()}
 
     def padded(self, inputs: Sequence[Any]) -> list[Any]:
-        require(len(inputs) <= len(self.inputs), f"it takes {len(self.inputs)} inputs, not {len(inputs)}")
-        return [*inputs, *[None] * (len(self.inputs) - len(inputs))]
+        absent = len(self.inputs) - len(inputs)
+        if absent < 0:
+            raise IllegalOperandsError(f"it takes {len(self.inputs)} inputs, not {len(inputs)}")
+        return [*inputs, *[None] * absent]
 
     def bind_types(self, inputs: Sequence[Facts | None]) -> dict[str, ir.DataType]:
         """The dtype of each type variable that these inputs fix."""
         bound: dict[str, ir.DataType] = {}
         for slot, facts in zip(self.inputs, self.padded(inputs), strict=True):
-            require(facts is not None or slot.optional, f"the input {slot.name} is required")
-            require(facts is None or not slot.chip_only, f"opfuse does not implement the input {slot.name}")
+            if facts is None and not slot.optional:
+                raise IllegalOperandsError(f"the input {slot.name} is required")
+            if facts is not None and slot.chip_only:
+                raise IllegalOperandsError(f"opfuse does not implement the input {slot.name}")
             if facts is None or facts.dtype is None:
                 continue
             if isinstance(slot.dtype, str):
@@ -322,6 +333,41 @@ def register(operator: Operator) -> Operator:
     return operator
 
 
+class _Checked(NamedTuple):
+    """Many steps read each node, so its check is kept for as long as the call stays the same."""
+
+    call: object
+    operator: Operator
+    attributes: dict[str, Any]
+    results: list[Facts]
+
+
+def _call_of(node: ir.Node) -> object:
+    """All that a check depends on. Facts and attributes are replaced, and never changed."""
+    inputs = [value and facts_of(value) for value in node.inputs]
+    return OPERATORS.get(node.op_type), inputs, node.attributes.data.copy()
+
+
+def _check(node: ir.Node) -> _Checked:
+    require(
+        node.op_type in OPERATORS,
+        f"this opfuse has no such operator in {DOMAIN}; load its file with --plugin, or upgrade opfuse",
+    )
+    operator = OPERATORS[node.op_type]
+    attributes = operator.complete({name: given.value for name, given in node.attributes.items()})
+    operator = operator.for_call(attributes)
+    inputs = [value and facts_of(value) for value in operator.padded(node.inputs)]
+    return keep_check(node, operator, attributes, operator.check(inputs, attributes))
+
+
+def keep_check(
+    node: ir.Node, operator: Operator, attributes: dict[str, Any], results: list[Facts]
+) -> _Checked:
+    """Note what `check` gave for the node as it now is, with the record of this call and all its attributes."""
+    checked = node.meta.data[_CHECKED] = _Checked(_call_of(node), operator, attributes, results)
+    return checked
+
+
 @dataclass(frozen=True)
 class FusedNode:
     """A node of the `ai.opfuse` domain, read through its operator's record."""
@@ -335,41 +381,27 @@ class FusedNode:
     def of(node: ir.Node) -> FusedNode:
         """Raises OpfuseError, naming the node, unless it is a legal use of a known operator."""
         try:
-            require(
-                node.op_type in OPERATORS,
-                f"this opfuse has no such operator in {DOMAIN}; load its file with --plugin, or upgrade opfuse",
-            )
-            operator = OPERATORS[node.op_type]
-            attributes = operator.complete({name: given.value for name, given in node.attributes.items()})
-            operator = operator.for_call(attributes)
-            fused = FusedNode(node, operator, operator.padded(node.inputs), attributes)
-            results = fused._output_facts()
+            checked = node.meta.data.get(_CHECKED)
+            if checked is None or checked.call != _call_of(node):
+                checked = _check(node)
+            _, operator, attributes, results = checked
             available = len(results)
-            require(
-                all(value.name == "" for value in node.outputs[available:]),
-                f"these inputs give only {available} of the {len(node.outputs)} outputs",
-            )
+            if len(node.outputs) > available and any(value.name != "" for value in node.outputs[available:]):
+                raise IllegalOperandsError(
+                    f"these inputs give only {available} of the {len(node.outputs)} outputs"
+                )
         except IllegalOperandsError as error:
             has_float16 = any(value and facts_of(value).dtype == FLOAT16 for value in node.inputs)
             cure = f". If {_CONVERTED_LATER}" if has_float16 and "float32" in str(error) else ""
             raise OpfuseError(f"{graphs.describe(node)}: {error}{cure}") from None
         for slot, value, facts in zip(operator.outputs, node.outputs, results, strict=False):
             # A converter retypes every float value and the constants that meet it, but not the operator.
-            if (value.dtype, facts.dtype) == (FLOAT16, FLOAT32):
+            if facts.dtype == FLOAT32 and value.dtype == FLOAT16:
                 raise OpfuseError(
                     f"{graphs.describe(node)}: {slot.name} is float32, but the model declares it float16. "
                     f"If {_CONVERTED_LATER}"
                 )
-        return fused
-
-    def _output_facts(self) -> list[Facts]:
-        """Many steps read each node, so its check is kept for as long as the call stays the same."""
-        call = self.input_facts, dict(self.attributes)
-        checked, results = self.node.meta.get(_CHECKED, (None, []))
-        if checked != call:
-            results = self.operator.check(*call)
-            self.node.meta[_CHECKED] = call, results
-        return list(results)
+        return FusedNode(node, operator, operator.padded(node.inputs), dict(attributes))
 
     @property
     def input_facts(self) -> list[Facts | None]:
@@ -378,7 +410,8 @@ class FusedNode:
     @property
     def is_typed(self) -> bool:
         """Whether every input's dtype and rank are known, as building the body needs."""
-        return all(facts is None or None not in (facts.dtype, facts.rank) for facts in self.input_facts)
+        given = map(facts_of, filter(None, self.inputs))
+        return all(facts.dtype is not None and facts.shape is not None for facts in given)
 
 
 def fused_nodes(graph: ir.Graph) -> list[FusedNode]:

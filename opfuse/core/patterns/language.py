@@ -18,7 +18,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import onnx_ir as ir
 
-from opfuse.core.graph.facts import dtype_of, facts_of
+from opfuse.core.graph.facts import FLOATING, dtype_of, facts_of
 from opfuse.core.operators.operator import DOMAIN, Operator
 from opfuse.core.patterns import equality, views
 from opfuse.core.patterns.match import Match
@@ -58,12 +58,22 @@ class Pattern(abc.ABC):
         """How many nodes the formula has. Larger patterns are tried first."""
         return 0
 
+    def may_bind(self, value: ir.Value) -> bool:
+        """A quick look at the value's producer, which spares most searches."""
+        node = value.producer()
+        return self.is_open or (node is not None and node.op_type in self.root_types)
+
     def matches(self, value: ir.Value) -> Iterator[Match]:
         return self.bind(value, Match())
 
     def first(self, value: ir.Value) -> Match | None:
         """The first match, looking through copies at the root too."""
-        return next(past_copies(self).matches(value), None)
+        pattern = self._past_copies
+        return next(pattern.matches(value), None) if pattern.may_bind(value) else None
+
+    @functools.cached_property
+    def _past_copies(self) -> Pattern:
+        return past_copies(self)
 
     def named(self, name: str) -> Pattern:
         """Also bind the matched value."""
@@ -132,8 +142,7 @@ class Pattern(abc.ABC):
 
 
 def _is_float(value: ir.Value) -> bool:
-    dtype = dtype_of(value)
-    return dtype is not None and dtype.is_floating_point()
+    return dtype_of(value) in FLOATING
 
 
 def _inverse(factor: PatternLike) -> PatternLike | None:
@@ -176,6 +185,9 @@ ANY: Pattern = _Any()
 @dataclass(frozen=True)
 class _Literal(Pattern):
     wanted: float | Sequence[float]
+
+    def may_bind(self, value: ir.Value) -> bool:
+        return facts_of(value).elements is not None
 
     def bind(self, value: ir.Value, match: Match) -> Iterator[Match]:
         facts = facts_of(value)
@@ -231,24 +243,45 @@ class Op(Pattern):
     def _below(self) -> list[Pattern]:
         return [past_copies(each) for each in self.operands]
 
+    @functools.cached_property
+    def _choosy(self) -> list[tuple[int, Pattern]]:
+        """The operands that a quick look can rule out."""
+        return [
+            (index, each) for index, each in enumerate(self._below) if isinstance(each, _Through | _Literal)
+        ]
+
     def bind(self, value: ir.Value, match: Match) -> Iterator[Match]:
         node = value.producer()
         if node is None or node.op_type != self.op_type or node.domain != self.domain:
             return
         if self.output is not None and node.outputs[self.output : self.output + 1] != (value,):
             return
-        inputs = [each for each in node.inputs[: len(self.operands)] if each is not None]
-        commutes = self.op_type in _COMMUTATIVE and len(self.operands) == 2
-        if len(inputs) < len(self.operands) or (commutes and len(node.inputs) != 2):
+        if not (orders := self._orders(node)):
             return
         start = self._bind_settings(
             node, Match(match.values, (*match.nodes, node), match.found, (value, match.place[1]))
         )
         if start is None:
             return
-        for order in (inputs, inputs[::-1]) if commutes else (inputs,):
+        for order in orders:
             for found in self._bind_operands(order, 0, start):
                 yield found.at(match.place)
+
+    def _orders(self, node: ir.Node) -> list[list[ir.Value]]:
+        """The orders of the node's inputs in which each may fit its operand."""
+        count = len(self.operands)
+        inputs = list(filter(None, node.inputs[:count]))
+        commutes = count == 2 and self.op_type in _COMMUTATIVE
+        if len(inputs) < count or (commutes and len(node.inputs) != 2):
+            return []
+        orders = []
+        for order in (inputs, inputs[::-1]) if commutes else (inputs,):
+            for index, operand in self._choosy:
+                if not operand.may_bind(order[index]):
+                    break
+            else:
+                orders.append(order)
+        return orders
 
     def _bind_settings(self, node: ir.Node, match: Match) -> Match | None:
         for name, wanted in self.settings.items():
@@ -290,10 +323,18 @@ class _Either(Pattern):
     def size(self) -> int:
         return self.node_count
 
+    @functools.cached_property
+    def _options_at(self) -> dict[str | None, list[Pattern]]:
+        """The options that may fit, by the op type of a value's producer. None stands for any other."""
+        return {
+            op_type: [each for each in self.options if each.is_open or op_type in each.root_types]
+            for op_type in (*self.root_types, None)
+        }
+
     def bind(self, value: ir.Value, match: Match) -> Iterator[Match]:
-        for option in self.options:
-            if _may_bind(option, value):
-                yield from option.bind(value, match)
+        node = value.producer()
+        for option in self._options_at.get(node.op_type if node else None) or self._options_at[None]:
+            yield from option.bind(value, match)
 
 
 def _spelled(usual: Pattern, *others: Pattern) -> Pattern:
@@ -357,10 +398,13 @@ class _Through(Pattern):
     def size(self) -> int:
         return self.inner.size
 
+    def may_bind(self, value: ir.Value) -> bool:
+        return self.inner.may_bind(value) or any(step(value) for step in self.steps)
+
     def bind(self, value: ir.Value, match: Match) -> Iterator[Match]:
         nodes = list(match.nodes)
         for each in views.trail(value, *self.steps):
-            if _may_bind(self.inner, each):
+            if self.inner.may_bind(each):
                 yield from self.inner.bind(each, Match(match.values, tuple(nodes), match.found, match.place))
             if (node := each.producer()) is not None:
                 nodes.append(node)
@@ -369,12 +413,6 @@ class _Through(Pattern):
 def through(step: views.Step, pattern: Pattern) -> Pattern:
     """The pattern, behind any number of nodes that `step` can cross."""
     return _Through((step,) if step is views.copied else (step, views.copied), pattern)
-
-
-def _may_bind(pattern: Pattern, value: ir.Value) -> bool:
-    """A quick look at the value's producer, which spares most searches."""
-    node = value.producer()
-    return pattern.is_open or (node is not None and node.op_type in pattern.root_types)
 
 
 def past_copies(pattern: Pattern) -> Pattern:

@@ -37,6 +37,7 @@ _MAY_COPY = {
     "Add",
     "Sub",
 }
+_INTEGERS = {each for each in ir.DataType if each.is_integer()}
 _WIDENINGS = {(FLOAT16, FLOAT32), (BFLOAT16, FLOAT32), (INT32, INT64)}
 
 
@@ -62,7 +63,7 @@ def permutation(transpose: ir.Node) -> list[int]:
 
 def _is_all(value: ir.Value, number: int) -> bool:
     elements = facts_of(value).elements
-    return elements is not None and all(each == number for each in elements.flat)
+    return elements is not None and set(elements.ravel().tolist()) <= {number}
 
 
 def _copy_candidate(node: ir.Node) -> ir.Value | None:
@@ -71,8 +72,7 @@ def _copy_candidate(node: ir.Node) -> ir.Value | None:
     match node.op_type:
         case "Mul" | "Div" | "Add" | "Sub":
             second, neutral = graphs.operand(node, 1), int(node.op_type in ("Mul", "Div"))
-            dtype = dtype_of(first)
-            if not neutral and (dtype is None or not dtype.is_integer()):
+            if not neutral and dtype_of(first) not in _INTEGERS:
                 return None  # adding a float zero turns -0 into 0
             if _is_all(second, neutral):
                 return first
@@ -137,12 +137,14 @@ def trail(value: ir.Value, *steps: Step) -> Iterator[ir.Value]:
     others = crowded_steps = 0
     while current is not None and crowded_steps <= _CROWD:
         yield current
-        others += max(graphs.use_count(current) - 1, 0)
-        crowded_steps += others > _CROWD
         later = current
         for step in steps:
             if (current := step(later)) is not None:
                 break
+        else:
+            return
+        others += max(graphs.use_count(later) - 1, 0)
+        crowded_steps += others > _CROWD
 
 
 def origin(value: ir.Value, *steps: Step) -> ir.Value:

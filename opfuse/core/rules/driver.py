@@ -1,5 +1,6 @@
 """Runs rules over a model and keeps the record of what each decided."""
 
+import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -53,7 +54,10 @@ def _is_plugins(node: ir.Node) -> bool:
 
 def _ask(rule: Rule, match: Match, builder: Builder) -> Replacement | Declined:
     """The rule's answer. A rule may be a user's, so whatever is wrong with it is put down to it."""
-    who = f"the pass {rule.name}, at {graphs.describe(match.root)},"
+
+    def fault(what: str) -> OpfuseError:
+        return OpfuseError(f"the pass {rule.name}, at {graphs.describe(match.root)}, {what}")
+
     try:
         answer = rule.rewrite(match, builder)
     except IllegalOperandsError as error:
@@ -61,17 +65,15 @@ def _ask(rule: Rule, match: Match, builder: Builder) -> Replacement | Declined:
     except OpfuseError:
         raise
     except Exception as error:
-        raise OpfuseError(f"{who} raised {type(error).__name__}: {error}") from error
+        raise fault(f"raised {type(error).__name__}: {error}") from error
     if isinstance(answer, Declined):
         return answer
     pairs = list(answer.items()) if isinstance(answer, Mapping) else []
     if not pairs or not all(isinstance(value, ir.Value) for pair in pairs for value in pair):
-        raise OpfuseError(
-            f"{who} must return {{old value: new value}} or Declined, not {type(answer).__name__}"
-        )
+        raise fault(f"must return {{old value: new value}} or Declined, not {type(answer).__name__}")
     for old, new in pairs:
         if facts_of(new).contradicts(facts_of(old)):
-            raise OpfuseError(f"{who} would replace {facts_of(old)} with {facts_of(new)}")
+            raise fault(f"would replace {facts_of(old)} with {facts_of(new)}")
     return answer
 
 
@@ -152,8 +154,10 @@ class Driver:
         """Apply the rules that find their own sites. From then on, `declined` has only their answers."""
         self._declined.clear()
         for rule in rules:
+            if rule.sites is None:
+                continue
             for graph in list(graphs.graphs_within(self._model.graph))[::-1]:
-                if rule.sites and (matches := list(rule.sites(graph, self._gate))):
+                if matches := list(rule.sites(graph, self._gate)):
                     progress.step(f"Running the pass {rule.name}")
                     editor = Editor(graph, self._names)
                     for match in matches:
@@ -189,7 +193,7 @@ class Driver:
             edits = []
             for root in editor.in_order(queue):
                 is_wanted = root.graph is graph and (include_dead or any(map(graphs.is_used, root.outputs)))
-                matches = (each for value in root.outputs for each in rule.pattern.matches(value))
+                matches = itertools.chain.from_iterable(map(rule.pattern.matches, root.outputs))
                 if is_wanted and root in queue and (edit := self._try(rule, root, editor, queue, matches)):
                     edits.append(edit)
             queue.clear()
@@ -199,9 +203,10 @@ class Driver:
     def _try(
         self, rule: Rule, root: ir.Node, editor: Editor, queue: set[ir.Node], matches: Iterable[Match]
     ) -> Edit | None:
-        site, makers = graphs.label(root), self._makers.get(root, frozenset())
-        self._declined.get(root, {}).pop(rule.name, None)
+        if root in self._declined:
+            self._declined[root].pop(rule.name, None)
         for match in matches:
+            site, makers = graphs.label(root), self._makers.get(root, frozenset())
             if rule.built_in and any(map(_is_plugins, match.nodes)):
                 continue  # its pattern means opfuse's operator of that name
             builder = _RuleBuilder(self._model.opset_imports.get("", 1), self._catalogue, self._for_chip)

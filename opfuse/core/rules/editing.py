@@ -1,7 +1,6 @@
 """The one place where a rewrite changes a graph."""
 
 import graphlib
-import itertools
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -82,7 +81,8 @@ class Editor:
         base = next(iter(replacement)).name or root.op_type
         for old, new in replacement.items():
             self._substitute(old, new)
-        self._share_tables(builder)
+        if builder.constants:
+            self._share_tables(builder)
         self._adopt(builder, base)
         built = set(builder.nodes)
         removed = self.remove_dead([*replacement, *replacement.values()])
@@ -112,7 +112,7 @@ class Editor:
 
     def finish(self) -> None:
         if self._edits:
-            self._graph.extend(sorted(self._graph, key=self._position.__getitem__))
+            graphs.reorder(self._graph, self.in_order(self._graph))
 
     def _with_own_values(self, replacement: Replacement, builder: Builder) -> Replacement:
         """Each old value hands its name on, so each needs a new value to itself."""
@@ -127,7 +127,7 @@ class Editor:
         found: set[ir.Node] = set()
         pending = list(values)
         while pending:
-            for reader in pending.pop().consumers():
+            for reader in graphs.readers(pending.pop()):
                 node = self._owner.get(reader, reader)
                 if node in self._position and node not in found and self._position[node] <= limit:
                     found.add(node)
@@ -140,7 +140,7 @@ class Editor:
         new.metadata_props.update(old.metadata_props)
         if not new.metadata_props.pop(_DECLARED_BY_US, None) or old.is_graph_output():
             new.type, new.shape = old.type, old.shape
-        new.meta.update(old.meta)
+        new.meta.data.update(old.meta.data)
         set_facts(new, facts)
         for index in self._output_places.pop(old, ()):
             self._graph.outputs[index] = new
@@ -211,6 +211,8 @@ def _origins(builder: Builder) -> Iterator[provenance.Origin]:
 
 def _order_after(replacement: Replacement, nodes: list[ir.Node]) -> list[ir.Node] | None:
     """The nodes in an order that can run once the replacement is made, or None if there is none."""
+    if len(nodes) == 1 and replacement.keys().isdisjoint(graphs.values_read(nodes[0])):
+        return nodes
     among = set(nodes)
     sorter: graphlib.TopologicalSorter[ir.Node] = graphlib.TopologicalSorter()
     for node in nodes:
@@ -223,5 +225,5 @@ def _order_after(replacement: Replacement, nodes: list[ir.Node]) -> list[ir.Node
 
 
 def _is_pure(node: ir.Node) -> bool:
-    inner = itertools.chain.from_iterable(map(graphs.all_nodes, graphs.subgraphs(node)))
-    return all(each.domain in ("", DOMAIN) for each in (node, *inner))
+    inner = (each for body in graphs.subgraphs(node) for each in body)
+    return node.domain in ("", DOMAIN) and all(map(_is_pure, inner))

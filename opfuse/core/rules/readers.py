@@ -83,8 +83,10 @@ def without(
     """
     reader = surviving_reader(values, replacement, ignore_shapes=True)
     if reader is None:
-        replacement = {**replacement, **ruler.for_shape_readers([*values, *also_measured])}
-        reader = surviving_reader(values, replacement)
+        measured = [*values, *also_measured]
+        if any(graphs.is_op(node, "Shape") for value in measured for node in graphs.readers(value)):
+            replacement = {**replacement, **ruler.for_shape_readers(measured)}
+            reader = surviving_reader(values, replacement)
     if reader is None:
         return replacement
     return Declined(reason.format(reader), WITHOUT_THAT_READER)

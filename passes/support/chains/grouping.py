@@ -18,7 +18,7 @@ _MAX_SEARCHED = 400
 def is_broadcast(value: ir.Value, into: ir.Value) -> bool:
     """Whether the value is known to be repeated, or to gain axes, on its way into the other."""
     small, large = shape_of(value), shape_of(into)
-    if small is None or large is None:
+    if small is None or large is None or small == large:
         return False
     return len(small) != len(large) or any(a == 1 and b != 1 for a, b in zip(small, large, strict=True))
 

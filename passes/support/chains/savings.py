@@ -70,11 +70,12 @@ def objection(nodes: Sequence[ir.Node], for_chip: bool) -> str | None:
     if not for_chip and len(outputs) == 1 and _is_one_node_anyway(nodes):
         return "ONNX Runtime makes one node of this by itself"
     working = [node for node in nodes if not _costs_nothing(node)]
-    before = sum(_bytes(each, whole) for node in working for each in {*reading.operands(node), *node.outputs})
-    after = sum(_bytes(each, whole) for each in (*inputs, *outputs))
+    size = {each: _bytes(each, whole) for each in {*read, *(node.outputs[0] for node in nodes)}}
+    before = sum(size[each] for node in working for each in {*reading.operands(node), *node.outputs})
+    after = sum(size[each] for each in (*inputs, *outputs))
     # ONNX Runtime's Where writes and reads two temporaries.
-    before += sum(4 * _bytes(node.outputs[0], whole) for node in working if node.op_type == "Where")
-    widest = max(_bytes(node.outputs[0], whole) for node in nodes)
+    before += sum(4 * size[node.outputs[0]] for node in working if node.op_type == "Where")
+    widest = max(size[node.outputs[0]] for node in nodes)
     # Logic alone saves so few bytes that it takes a few steps to pay for the call.
     if len(working) < 2 or before - after < (widest if widest > 1 else 4):
         return "one node would read and write nearly as many bytes as these do"
