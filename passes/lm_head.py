@@ -15,6 +15,7 @@ from opfuse.core.graph.dims import Dim
 from opfuse.core.graph.facts import shape_of
 from opfuse.core.patterns import Match, Rows, equality, views
 from opfuse.core.rules import Declined, Replacement, other_reader, rule, without
+from opfuse.core.rules.readers import WITHOUT_THAT_READER
 from opfuse.custom_ops._statistics.cap import Cap
 from opfuse.custom_ops._statistics.labels import checked_labels
 from opfuse.custom_ops.online_max_sum import WHOLE_VOCABULARY
@@ -115,6 +116,12 @@ def _fuse_all(b: Builder, chunks: Sequence[Match], readers: Sequence[ir.Node]) -
     return without(logits, reason, replacement, ruler, leaving)
 
 
+def _alike(root: ir.Node, readers: Sequence[ir.Node]) -> list[ir.Node]:
+    """The same statistics of the same logits. While the root stays, so do the logits."""
+    call = root.op_identifier(), root.inputs[0], root.attributes
+    return [node for node in readers if (node.op_identifier(), node.inputs[0], node.attributes) == call]
+
+
 @rule("lm-head", PATTERN)
 def fuse_head(match: Match, b: Builder) -> Replacement | Declined:
     """A MatMul or Gemm whose logits feed only statistics becomes FusedLinearOnlineMaxSum or LinearRowStatistics."""
@@ -124,5 +131,6 @@ def fuse_head(match: Match, b: Builder) -> Replacement | Declined:
     chunks = _chunks(match, readers)
     answer = _fuse_all(b, chunks, readers)
     if isinstance(answer, Declined):
-        return dataclasses.replace(answer, also_at=[each.root for each in chunks])
+        alike = _alike(match.root, readers) if answer.hint == WITHOUT_THAT_READER else []
+        return dataclasses.replace(answer, also_at=[*(each.root for each in chunks), *alike])
     return answer

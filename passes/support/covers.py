@@ -16,6 +16,8 @@ from opfuse.passes.support.statistics import statistics_node
 
 _STATISTICS = statistics_node(rows("logits", full=False))
 _MOST_CHOICES = 4
+# A tensor that is cut into more parts is not searched for a cover, since each part would look at all the others.
+_MOST_PARTS = 64
 
 Cut = list[tuple[int, Dim, Dim, int]]
 
@@ -82,6 +84,8 @@ def covers_of(part: Rows) -> Iterator[Cover]:
     """Those of the largest tensor come first."""
     choices = _choices(part)
     for index, (_, whole) in enumerate(choices):
+        if graphs.use_count(whole.value) > _MOST_PARTS:
+            continue
         rest = choices[index:]
         yield from _on(whole, rest)
         if len(rest) > 1 and _slices_commute(rest):

@@ -59,9 +59,10 @@ GRAPHS = {
     "distinct heads": (6, lambda n: heads(n, lambda i: normal(4, 5, seed=i))),
     "equal heads": (6, lambda n: heads(n, lambda _: normal(4, 5))),
     "nearly equal heads": (6, lambda n: heads(n, differing_at_the_end)),
-    "heads on one weight": (6, lambda n: heads(n, lambda _: normal(4, 5), "MatMul(x, w0)")),
+    # The search for an equal product grows with the sites until it reaches its bound of 16 readers.
+    "heads on one weight": (16, lambda n: heads(n, lambda _: normal(4, 5), "MatMul(x, w0)")),
     "losses on one head": (
-        6,
+        12,
         lambda n: with_outputs(n, "z = MatMul(x, w)", "y# = SoftmaxCrossEntropyLoss(z, t)", "float"),
     ),
     "picks from one softmax": (
