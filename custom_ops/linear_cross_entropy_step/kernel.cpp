@@ -1,4 +1,4 @@
-// A float32 head's losses and gradients together, for opfuse.torch. It keeps the logits of a few hundred tokens
+// A float32 head's losses and gradients together. It keeps the logits of a few hundred tokens
 // until their gradients are done, which saves the fourth matrix product that separate passes need.
 #include "_statistics/head_gradient.h"
 #include "row_statistics/tiles.h"

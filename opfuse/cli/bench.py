@@ -15,22 +15,20 @@ from opfuse.core.graph.facts import Array
 from opfuse.core.inference import infer, interface
 from opfuse.core.io import arrays
 from opfuse.core.operators.operator import DOMAIN
+from opfuse.profiling.inputs import runnable_inputs
 from opfuse.runtime.memory import peak_bytes
 from opfuse.runtime.ratios import Ratio
 from opfuse.runtime.runner import Runner
 from opfuse.runtime.timing import Job, Timing, compare_speed
-from opfuse.verification.inputs import Trial, generate
-
-_USUAL = Trial(64)
 
 
-def _inputs(original: Path, sizes: Mapping[str, int], given: Path | None) -> dict[str, Array]:
+def _inputs(original: Path, sizes: Mapping[str, int], given: Path | None) -> Mapping[str, Array]:
     model = io.load(original)
     interface.fix_dimensions(model, sizes)
     if given is not None:
         return interface.conform(model, arrays.read_npz(given))
     infer(model)
-    return generate(interface.required_inputs(model), _USUAL)
+    return runnable_inputs(model, Runner(original))
 
 
 def _timing(original: Path, fused: Path, feed: Mapping[str, Array], threads: int, seconds: float) -> Timing:

@@ -17,47 +17,15 @@ from opfuse.core.rules.inlining import Inlining
 from opfuse.errors import OpfuseError
 from opfuse.optimizer import name_of
 from opfuse.profiling import attribution, kinds, tracing
+from opfuse.profiling.inputs import runnable_inputs, shapes_of
 from opfuse.profiling.sites import Mark, Site, find_sites
 from opfuse.profiling.tracing import Kernel
 from opfuse.report.profile import Profile
-from opfuse.report.shares import Block, OperatorTime, describe_shapes
+from opfuse.report.shares import Block, OperatorTime
 from opfuse.runtime import marking
-from opfuse.runtime.runner import RunError, Runner, UnfinishedError
-from opfuse.verification.inputs import Feed, Trial, generate
 
-# Of the dynamic dimensions. The first is that of `bench`; a model may have fewer positions, or need a larger image.
-_SIZES = 64, 32, 5, 224
-# A Loop may never end on inputs that were not meant for it.
-_PATIENCE_SECONDS = 120
 # An older ONNX Runtime may write names into its profile's JSON as they are.
 _NOT_ESCAPED = re.compile(r'["\\\x00-\x1f]')
-
-
-def _shapes(feed: Feed) -> dict[str, list[int]]:
-    """A sequence or a map has its length."""
-    return {
-        name: [len(each)] if isinstance(each, list | dict) else list(each.shape)
-        for name, each in feed.items()
-    }
-
-
-def _generated(model: ir.Model, runner: Runner) -> Feed:
-    """Inputs of the first size that the model runs on."""
-    faults: dict[str, RunError] = {}
-    for size in _SIZES:
-        feed = generate(interface.required_inputs(model), Trial(size))
-        try:
-            runner.run(feed, _PATIENCE_SECONDS)
-        except RunError as error:
-            faults.setdefault(describe_shapes(_shapes(feed)), error)
-            if isinstance(error, UnfinishedError):
-                break
-        else:
-            return feed
-    shapes, fault = next(iter(faults.items()))
-    names = ", ".join(interface.dimension_names(model))
-    cure = f"give --inputs, or set {names} with --dim" if names else "give --inputs"
-    raise RunError(f"the model does not run on generated inputs ({shapes}); {cure}. {fault}") from fault
 
 
 def _prepare(model: ir.Model) -> None:
@@ -138,10 +106,10 @@ def profile(
     given = None if inputs is None else interface.conform(sized, inputs)
     progress.step("Running the model")
     with tracing.tracer(io.serialize(model), threads) as tracer:
-        feed = _generated(sized, tracer) if given is None else given
+        feed = runnable_inputs(sized, tracer) if given is None else given
         trace = tracer.trace(feed)
     sources = attribution.source_nodes(model, trace.kernels)
     sites = find_sites(model)
     costs = [_cost(kernel, seconds, sources[kernel], sites) for kernel, seconds in trace.seconds.items()]
     name, blocks = name_of(path_or_model_proto, model), _blocks(costs, sites.values())
-    return Profile(name, _shapes(feed), threads, trace.runs, trace.run_seconds, blocks, _operators(costs))
+    return Profile(name, shapes_of(feed), threads, trace.runs, trace.run_seconds, blocks, _operators(costs))

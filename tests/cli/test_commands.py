@@ -107,6 +107,13 @@ def test_bench(cli):
     assert (done.status, "x [7, 3, 4]" in done.out, "of the memory" in done.out) == (0, True, True)
 
 
+def test_bench_finds_a_size_that_the_model_takes(cli, monkeypatch):
+    monkeypatch.setattr(bench, "peak_bytes", lambda *_: 0)
+    text = "(float[B, S] x) => (float[B, S] y) { n = Shape<start = 1>(x) p = Slice(table, zero, n) y = Add(x, p) }"
+    onnx.save(model(text, table=normal(32), zero=[0]), "positions.onnx")
+    assert "x [2, 32]" in cli("bench", "positions.onnx", "--seconds", "0").out
+
+
 def test_bench_measures_a_model_against_itself_in_the_same_kind_of_process(cli, monkeypatch):
     peaks = {True: itertools.cycle([100, 101, 102, 101]), False: itertools.repeat(150)}
     monkeypatch.setattr(bench, "peak_bytes", lambda model, feed, threads, stock: next(peaks[stock]) << 20)
