@@ -7,9 +7,9 @@ import onnx_ir as ir
 
 from opfuse.core.building.builder import Builder
 from opfuse.core.graph.facts import FLOAT32, INT64, known_shape
+from opfuse.custom_ops._statistics import LOWEST
 
 IGNORED = -100
-_LOWEST = float(np.finfo(np.float32).min)
 _END = np.iinfo(np.int64).max
 
 
@@ -89,7 +89,7 @@ class Scores:
     def entropy(self) -> ir.Value:
         b = self._b
         # The bound makes a masked class add 0, and not 0 * -inf.
-        terms = b.Mul(b.Exp(self._log_probabilities), b.Clip(self._log_probabilities, _LOWEST))
+        terms = b.Mul(b.Exp(self._log_probabilities), b.Clip(self._log_probabilities, LOWEST))
         return self._by_position(b.Neg(b.reduce("ReduceSum", terms, [1])))
 
     @property
