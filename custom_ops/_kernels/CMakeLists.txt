@@ -39,6 +39,15 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   # GCC 12 warns about its own AVX-512 header.
   target_compile_options(loops_kAvx512 PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized -Wno-uninitialized>)
   target_compile_definitions(kernels PRIVATE OPFUSE_HAS_AVX)
+
+  # Older compilers and assemblers do not know the bfloat16 dot product.
+  include(CheckCXXSourceCompiles)
+  check_cxx_source_compiles([[
+    int main() { asm("vdpbf16ps %zmm2, %zmm1, %zmm0"); return __builtin_cpu_supports("avx512bf16"); }
+  ]] OPFUSE_HAS_BFLOAT16_DOTS)
+  if(OPFUSE_HAS_BFLOAT16_DOTS)
+    set_property(TARGET kernels loops_kAvx512 APPEND PROPERTY COMPILE_DEFINITIONS OPFUSE_HAS_BFLOAT16_DOTS)
+  endif()
 endif()
 
 add_library(opfuse_bridge MODULE bridge.cpp)

@@ -13,6 +13,9 @@ enum class InstructionSet { kBaseline, kAvx2, kAvx512 };
 // The widest that both the processor and the environment variable OPFUSE_ISA allow.
 InstructionSet instruction_set();
 
+// Whether the AVX-512 loops multiply bfloat16 matrices with the processor's dot products. It never changes.
+bool uses_bfloat16_dots();
+
 // Each build of a loops.cpp defines one of these, with OPFUSE_DEFINE_LOOPS.
 template <class Loops, InstructionSet kSet>
 const Loops& compiled_loops(DType dtype);

@@ -11,3 +11,5 @@ OPFUSE_EXPORT ort::Status* RegisterCustomOps(ort::SessionOptions* options, const
 OPFUSE_EXPORT const char* opfuse_instruction_set() {
   return simd::loops_for<simd::VectorLoops>(DType::kFloat32).instruction_set;
 }
+
+OPFUSE_EXPORT int opfuse_uses_bfloat16_dots() { return simd::uses_bfloat16_dots(); }

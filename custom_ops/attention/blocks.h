@@ -1,6 +1,7 @@
 // Moves blocks between the operands and float32 working memory.
 #pragma once
 
+#include "_kernels/simd/pairs.h"
 #include "_kernels/simd/transpose.h"
 #include "attention/loops.h"
 
@@ -69,6 +70,26 @@ FloatRows as_floats(const Matrices& from, int64_t rows, int64_t columns, float* 
   }
   read_block(from, rows, columns, buffer, padded_row(columns));
   return {buffer, padded_row(columns)};
+}
+
+// The same for bfloat16, with neighbours in a row as pairs.
+template <class Lane>
+FloatRows as_pairs(const Matrices& from, int64_t rows, int64_t columns, float* buffer) {
+  if (rows % kLanes == 0 && columns % 2 == 0) return {reinterpret_cast<const float*>(from.data), from.row_stride / 4};
+  const int64_t stride = padded_row(columns);
+  for (int64_t row = 0; row < rows && columns; ++row) {
+    Lane::copy_row(reinterpret_cast<const BFloat*>(from.data + row * from.row_stride), buffer + row * stride, columns);
+  }
+  __builtin_memset(buffer + rows * stride, 0, (whole_vectors(rows) - rows) * stride * sizeof(float));
+  return {buffer, stride};
+}
+
+// Row i of a padded block of bfloat16 values becomes the pairs of its rows 2i and 2i + 1.
+OPFUSE_INLINE void pair_rows(float* block, int64_t stride, int64_t rows, int64_t columns) {
+  for (int64_t row = 0; row < rows; row += 2) {
+    const float* first = block + row * stride;
+    for (int64_t i = 0; i < columns; i += kLanes) store(block + row / 2 * stride + i, pair_up(load(first + i), load(first + stride + i)));
+  }
 }
 
 template <class T>

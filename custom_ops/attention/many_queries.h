@@ -20,10 +20,12 @@ struct Product {
   float* out;
   // If not null, what `out` held is kept, times this factor for each lane.
   const float* kept;
+  // Otherwise a product of pairs is multiplied by this.
+  float scale = 1;
 };
 
 // Inlining it makes GCC spill a sum.
-template <int kRows, int kWidth>
+template <class Lane, int kRows, int kWidth>
 __attribute__((noinline)) void multiply_part(const Product& product, int64_t row, int64_t lane) {
   const int64_t row_stride = product.row_stride, step = product.step;
   const float *left = product.left + row * row_stride, *panel = product.panel + lane;
@@ -35,9 +37,9 @@ __attribute__((noinline)) void multiply_part(const Product& product, int64_t row
     for (int v = 0; v < kWidth; ++v) lanes[v] = load(panel + v * kLanes);
 #pragma GCC unroll 6
     for (int r = 0; r < kRows; ++r) {
-      const Vec factor = splat(left[r * row_stride]);
+      const Vec factor = Lane::broadcast(left + r * row_stride);
 #pragma GCC unroll 4
-      for (int v = 0; v < kWidth; ++v) sums[r][v] = fma(factor, lanes[v], sums[r][v]);
+      for (int v = 0; v < kWidth; ++v) sums[r][v] = Lane::multiply_add(factor, lanes[v], sums[r][v]);
     }
   }
   float* out = product.out + row * kTile + lane;
@@ -48,30 +50,34 @@ __attribute__((noinline)) void multiply_part(const Product& product, int64_t row
       const Vec factor = load(kept + lane + v * kLanes);
 #pragma GCC unroll 6
       for (int r = 0; r < kRows; ++r) sums[r][v] = fma(load(out + r * kTile + v * kLanes), factor, sums[r][v]);
+    } else if constexpr (Lane::kValues == 2) {
+#pragma GCC unroll 6
+      for (int r = 0; r < kRows; ++r) sums[r][v] *= product.scale;
     }
 #pragma GCC unroll 6
     for (int r = 0; r < kRows; ++r) store(out + r * kTile + v * kLanes, sums[r][v]);
   }
 }
 
-template <int kRows, int kWidth = kVectors>
+template <class Lane, int kRows, int kWidth = kVectors>
 OPFUSE_INLINE void multiply_lanes(const Product& product, int64_t row, int64_t lane, int64_t lanes_left) {
   if constexpr (kWidth > 1) {
-    if (lanes_left <= (kWidth - 1) * kLanes) return multiply_lanes<kRows, kWidth - 1>(product, row, lane, lanes_left);
+    if (lanes_left <= (kWidth - 1) * kLanes) return multiply_lanes<Lane, kRows, kWidth - 1>(product, row, lane, lanes_left);
   }
-  multiply_part<kRows, kWidth>(product, row, lane);
+  multiply_part<Lane, kRows, kWidth>(product, row, lane);
 }
 
 // Rows go in sixes and fours, so up to three rows of padding are computed too.
+template <class Lane>
 void multiply(const Product& product, int64_t rows, int64_t lanes, Upcoming& upcoming) {
   for (int64_t lane = 0; lane < lanes; lane += kVectors * kLanes) {
     for (int64_t row = 0, left = (rows + 3) / 4 * 4; left > 0;) {
       upcoming.fetch();
       const int64_t taken = left == 4 || left == 8 ? 4 : 6;
       if (taken == 6) {
-        multiply_lanes<6>(product, row, lane, lanes - lane);
+        multiply_lanes<Lane, 6>(product, row, lane, lanes - lane);
       } else {
-        multiply_lanes<4>(product, row, lane, lanes - lane);
+        multiply_lanes<Lane, 4>(product, row, lane, lanes - lane);
       }
       row += taken, left -= taken;
     }
@@ -82,12 +88,14 @@ void multiply(const Product& product, int64_t rows, int64_t lanes, Upcoming& upc
 struct Panel {
   alignas(64) float max[kTile], sum[kTile];
   Span queries;
-  float* scaled;    // [head size][query]
+  float* columns;   // [head size][query]
   float* weighted;  // [value size][query]
   // The largest sum of sizes in a scaled query.
   float query_bound;
 };
 
+// Single queries are scaled before their product. Pairs are not, since that would round them.
+template <class Lane>
 class ManyQueries {
  public:
   ManyQueries(const AttentionJob& job, const QueryTasks& tasks, const Queries& task, float* scratch)
@@ -99,7 +107,7 @@ class ManyQueries {
     for (int64_t first = 0; first < queries.count; first += kTile) {
       Panel& panel = panels_[panel_count_++];
       panel.queries = {queries.first + first, smaller(kTile, queries.count - first)};
-      panel.scaled = take(key_stride_), panel.weighted = take(value_stride_);
+      panel.columns = take(key_stride_), panel.weighted = take(value_stride_);
       start(panel);
     }
   }
@@ -112,16 +120,18 @@ class ManyQueries {
   }
 
  private:
+  static constexpr bool kPaired = Lane::kValues == 2;
+
   void start(Panel& panel) {
     const int64_t count = panel.queries.count;
     read_block(corner(job_.query, batch_, head_, panel.queries.first), count, job_.head_size, keys_, key_stride_);
-    transpose_block(keys_, key_stride_, count, job_.head_size, panel.scaled, kTile);
+    transpose_block(keys_, key_stride_, count, job_.head_size, panel.columns, kTile);
     Vec largest = {};
     for (int64_t lane = 0; lane < count; lane += kLanes) {
       Vec total = {};
       for (int64_t d = 0; d < job_.head_size; ++d) {
-        const Vec scaled = load(panel.scaled + d * kTile + lane) * job_.scale;
-        store(panel.scaled + d * kTile + lane, scaled);
+        const Vec scaled = load(panel.columns + d * kTile + lane) * job_.scale;
+        if constexpr (!kPaired) store(panel.columns + d * kTile + lane, scaled);
         total += magnitude(scaled);
       }
       largest = max(largest, nan_as_infinity(total));
@@ -130,6 +140,7 @@ class ManyQueries {
       store(panel.sum + lane, Vec{});
     }
     panel.query_bound = max_of_lanes(largest);
+    if constexpr (kPaired) pair_rows(panel.columns, kTile, job_.head_size, count);
   }
 
   bool is_hidden(const TilePlace& tile) const { return job_.key_magnitudes && highest_score(job_, tile, 0) < kHiding; }
@@ -166,8 +177,15 @@ class ManyQueries {
   }
 
   void load_keys(Span keys) {
-    key_rows_ = as_floats(corner(job_.key, batch_, key_head_, keys.first), keys.count, job_.head_size, keys_);
-    const Matrices value = corner(job_.value, batch_, key_head_, keys.first);
+    const Matrices key = corner(job_.key, batch_, key_head_, keys.first), value = corner(job_.value, batch_, key_head_, keys.first);
+    if constexpr (kPaired) {
+      key_rows_ = as_pairs<Lane>(key, keys.count, job_.head_size, keys_);
+      read_block(value, keys.count, job_.value_size, values_, value_stride_);
+      pair_rows(values_, value_stride_, keys.count, job_.value_size);
+      value_rows_ = {values_, value_stride_};
+      return;
+    }
+    key_rows_ = as_floats(key, keys.count, job_.head_size, keys_);
     if constexpr (kVectors * kLanes == kTile) {
       value_rows_ = as_floats(value, keys.count, job_.value_size, values_);
     } else {
@@ -208,7 +226,8 @@ class ManyQueries {
   // scores_[key][query], with every term applied.
   void score(const Panel& panel, const TilePlace& tile) {
     const int64_t queries = tile.queries.count, keys = tile.keys.count;
-    multiply({key_rows_.data, key_rows_.stride, 1, panel.scaled, job_.head_size, scores_, nullptr}, keys, queries, upcoming_);
+    const int64_t depth = lanes_for<Lane>(job_.head_size);
+    multiply<Lane>({key_rows_.data, key_rows_.stride, 1, panel.columns, depth, scores_, nullptr, job_.scale}, keys, queries, upcoming_);
     if (job_.softcap > 0) cap(scores_, keys, queries, job_.softcap);
     for (int name = 0; name < kTermCount; ++name) {
       if (!summary_of(job_.terms[name], tile).is_zero) apply(name, term_of(name, tile), keys, queries);
@@ -253,12 +272,18 @@ class ManyQueries {
     for (const float* row = first; row != end; row += kTile) {
       for (int v = 0; v < kWidth; ++v) highest[v] = max(load(row + v * kLanes), highest[v]);
     }
-    for (float* row = first; row != end; row += kTile) {
+    for (float *row = first, *target = first; row != end; row += Lane::kValues * kTile, target += kTile) {
 #pragma GCC unroll 4
       for (int v = 0; v < kWidth; ++v) {
         const Vec weight = weight_of(load(row + v * kLanes) - highest[v]);
-        store(row + v * kLanes, weight);
-        sums[v] += weight;
+        if constexpr (kPaired) {
+          const Vec even = round_weight(weight), odd = round_weight(weight_of(load(row + kTile + v * kLanes) - highest[v]));
+          store(target + v * kLanes, pair_up(even, odd));
+          sums[v] += even + odd;
+        } else {
+          store(target + v * kLanes, weight);
+          sums[v] += weight;
+        }
       }
     }
     for (int v = 0; v < kWidth; ++v, lane += kLanes) {
@@ -273,10 +298,15 @@ class ManyQueries {
   void fold(Panel& panel, int64_t keys) {
     alignas(64) float kept[kTile];
     const int64_t lanes = whole_vectors(panel.queries.count);
+    if (kPaired && keys % 2) {  // a hidden key fills the last pair
+      for (int64_t lane = 0; lane < lanes; lane += kLanes) store(scores_ + keys * kTile + lane, splat(-kInfinity));
+      ++keys;
+    }
     int64_t lane = 0;
     for (; lane + 4 * kLanes <= lanes; lane += 4 * kLanes) weigh<4>(panel, lane, keys, kept);
     for (; lane < lanes; lane += kLanes) weigh<1>(panel, lane, keys, kept);
-    multiply({value_rows_.data, 1, value_rows_.stride, scores_, keys, panel.weighted, kept}, job_.value_size, lanes, upcoming_);
+    const int64_t depth = lanes_for<Lane>(keys);
+    multiply<Lane>({value_rows_.data, 1, value_rows_.stride, scores_, depth, panel.weighted, kept}, job_.value_size, lanes, upcoming_);
   }
 
   void finish(const Panel& panel) {
@@ -311,7 +341,9 @@ class ManyQueries {
 
 void attend(const AttentionJob& job, const QueryTasks& tasks, int64_t index, float* scratch) {
   [[maybe_unused]] const SubnormalsFlushed flushed;
-  ManyQueries(job, tasks, queries_of(job, tasks, index), scratch).run();
+  const Queries task = queries_of(job, tasks, index);
+  if (job.query.dtype == DType::kBFloat16 && has_pairs()) return ManyQueries<Pairs>(job, tasks, task, scratch).run();
+  ManyQueries<Singles>(job, tasks, task, scratch).run();
 }
 
 }  // namespace

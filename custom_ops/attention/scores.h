@@ -25,6 +25,12 @@ OPFUSE_INLINE Vec weight_of(Vec x) {
 #endif
 }
 
+// To the nearest bfloat16, by Veltkamp's splitting, which takes fewer steps than `narrow`. It would overflow far above 1.
+OPFUSE_INLINE Vec round_weight(Vec weight) {
+  const Vec spread = weight * 65537.0f;
+  return spread - (spread - weight);
+}
+
 // Tiny weights give subnormal products, each of which takes an Intel core as long as a hundred others.
 class SubnormalsFlushed {
 #if defined(__SSE2__)

@@ -40,7 +40,8 @@ def show_info() -> None:
     plugins.load_installed()
     say(_versions())
     if library.find("kernels"):
-        say(f"Back ends: native ({library.instruction_set()}), python, portable")
+        dots = " with bfloat16 dot products" if library.uses_bfloat16_dots() else ""
+        say(f"Back ends: native ({library.instruction_set()}{dots}), python, portable")
         say(f"Kernel library: {library.library_path()}")
     else:
         say(f"Back ends: portable. {library.PORTABLE_NOTICE}")

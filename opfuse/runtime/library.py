@@ -36,3 +36,8 @@ def instruction_set() -> str:
     function = ctypes.CDLL(library_path()).opfuse_instruction_set
     function.restype = ctypes.c_char_p
     return str(function().decode())
+
+
+def uses_bfloat16_dots() -> bool:
+    """Whether the kernels add the processor's bfloat16 dot products to that instruction set."""
+    return bool(ctypes.CDLL(library_path()).opfuse_uses_bfloat16_dots())

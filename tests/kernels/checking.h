@@ -17,6 +17,9 @@ using namespace opfuse::simd;
 
 std::mt19937 generator(0);
 
+// In place of dispatch.cpp, so that one build is checked with them and without.
+bool opfuse::simd::uses_bfloat16_dots() { return std::getenv("BFLOAT16_DOTS"); }
+
 void expect(bool condition, const char* what, DType dtype, int64_t detail) {
   if (condition) return;
   std::printf("%s is wrong for dtype %d at %lld\n", what, int(dtype), static_cast<long long>(detail));
@@ -62,6 +65,7 @@ struct Buffer {
     }
   }
   void* data() { return dtype == DType::kFloat32 ? static_cast<void*>(wide.data()) : narrow.data(); }
+  void set_bfloat16(int64_t i, float value) { std::memcpy(&narrow[i], reinterpret_cast<char*>(&value) + 2, 2); }
   double operator[](int64_t i) const { return dtype == DType::kFloat32 ? wide[i] : decode(narrow[i], dtype); }
 };
 

@@ -60,36 +60,40 @@ def compile_loops(folder, compiler, flags):
 
 
 @pytest.fixture(scope="module")
-def run_sanitized(tmp_path_factory):
+def sanitized(tmp_path_factory):
     """The checks are scalar, so one build of them serves every instruction set."""
     require("c++")
     checks = compile_checks(tmp_path_factory.mktemp("checks"), "c++", SANITIZERS)
 
-    def run(*flags):
+    def build(*flags):
         folder = tmp_path_factory.mktemp("loops")
         loops = compile_loops(folder, "c++", [*SANITIZERS, *flags])
         output_of("c++", *SANITIZERS, checks, *loops, "-o", folder / "check")
-        return output_of(folder / "check")
+        return folder / "check"
 
-    return run
+    return build
 
 
 @on_x86
-def test_sse2(run_sanitized):
-    assert run_sanitized() == "sse2"
+def test_sse2(sanitized):
+    assert output_of(sanitized()) == "sse2"
 
 
 @pytest.mark.skipif("avx2" not in CPU, reason="needs AVX2")
-def test_avx2(run_sanitized):
-    assert run_sanitized("-mavx2", "-mfma", "-mf16c") == "avx2"
+def test_avx2(sanitized):
+    assert output_of(sanitized("-mavx2", "-mfma", "-mf16c")) == "avx2"
 
 
 @pytest.mark.skipif("avx2" not in CPU, reason="needs AVX2")
-def test_avx512(run_sanitized):
+def test_avx512_with_and_without_bfloat16_dots(sanitized):
     real = ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
     emulated = ["-mavx2", "-Wno-psabi", "-include", HERE / "avx512_on_avx2.h"]
     flags = real if "avx512vl" in CPU else emulated
-    assert run_sanitized(*flags, "-mfma", "-mf16c", "-DOPFUSE_AVX512") == "avx512"
+    if "avx512_bf16" not in CPU:
+        flags += ["-include", HERE / "bfloat16_dots.h"]
+    check = sanitized(*flags, "-mfma", "-mf16c", "-DOPFUSE_AVX512", "-DOPFUSE_HAS_BFLOAT16_DOTS")
+    assert output_of(check) == "avx512"
+    assert output_of(check, env={**os.environ, "BFLOAT16_DOTS": "1"}) == "avx512"
 
 
 def test_neon(tmp_path):
@@ -114,3 +118,11 @@ def test_no_code_of_one_instruction_set_can_run_on_another(tmp_path):
 def test_the_baseline_can_be_forced():
     code = "from opfuse.runtime.library import instruction_set; print(instruction_set())"
     assert python("-c", code, env={**os.environ, "OPFUSE_ISA": "sse2"}).stdout.strip() == "sse2"
+
+
+@pytest.mark.skipif(not CPU, reason="needs /proc/cpuinfo")
+@pytest.mark.parametrize("limit", ["", "avx512"])
+def test_bfloat16_dots_are_used_on_amd_unless_limited(limit):
+    code = "from opfuse.runtime.library import uses_bfloat16_dots; print(uses_bfloat16_dots())"
+    wanted = "AuthenticAMD" in CPU and "avx512_bf16" in CPU and not limit
+    assert python("-c", code, env={**os.environ, "OPFUSE_ISA": limit}).stdout.strip() == str(wanted)

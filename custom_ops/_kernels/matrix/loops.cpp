@@ -2,7 +2,7 @@
 // and a token's statistics need no step across lanes.
 #include "_kernels/matrix/loops.h"
 
-#include "_kernels/simd/vector.h"
+#include "_kernels/simd/pairs.h"
 
 namespace opfuse::simd {
 namespace {
@@ -11,7 +11,7 @@ namespace {
 // Twelve rows of two vectors need more loads and addresses, and are a fifth slower with AVX-512.
 constexpr int kRows = 6, kPanelVectors = kRegisters >= 32 ? 4 : 2;
 constexpr int kPanel = kPanelVectors * kLanes;
-// How much of the hidden size is taken at once. The padding keeps rows out of each other's cache sets.
+// How many lanes of the hidden size are taken at once. The padding keeps rows out of each other's cache sets.
 constexpr int64_t kDepth = 768;
 constexpr int64_t kRowStride = kDepth + 16;
 constexpr int64_t kFewTokens = kMinLanes - 1;
@@ -19,18 +19,19 @@ constexpr int64_t kLine = 64;
 
 static_assert(kTileClasses % kRows == 0 && kTileTokens % kPanel == 0 && packed_size(1, 1) % kPanel == 0);
 
-template <class T>
+template <class Lane, class T>
 void pack(const void* data, int64_t tokens, int64_t depth, float* packed) {
   const T* input = static_cast<const T*>(data);
   if (tokens <= kFewTokens) return widen_row(input, packed, tokens * depth);
-  for (int64_t first = 0; first < tokens; first += kPanel, packed += kPanel * depth) {
-    for (int64_t begin = 0; begin < depth; begin += 64) {
-      const int64_t count = smaller(64, depth - begin);
+  for (int64_t first = 0; first < tokens; first += kPanel) {
+    for (int64_t begin = 0; begin < depth; begin += 64 * Lane::kValues) {
+      const int64_t count = smaller(64 * Lane::kValues, depth - begin), steps = lanes_for<Lane>(count);
       for (int64_t lane = 0; lane < kPanel; ++lane) {
         float row[64] = {};
-        if (first + lane < tokens) widen_row(input + (first + lane) * depth + begin, row, count);
-        for (int64_t k = 0; k < count; ++k) packed[(begin + k) * kPanel + lane] = row[k];
+        if (first + lane < tokens) Lane::copy_row(input + (first + lane) * depth + begin, row, count);
+        for (int64_t k = 0; k < steps; ++k) packed[k * kPanel + lane] = row[k];
       }
+      packed += steps * kPanel;
     }
   }
 }
@@ -74,7 +75,7 @@ struct Target {
 };
 
 // out[r][lane] (+)= the sum over k of rows[r][k] * panel[k][lane]. Inlining it makes GCC spill a sum.
-template <int kVectors>
+template <class Lane, int kVectors>
 __attribute__((noinline)) void multiply(const float* rows, int64_t stride, const float* panel, int64_t depth,
                                         const Target& out, const Upcoming& upcoming) {
   Vec sums[kRows][kVectors] = {};
@@ -84,9 +85,9 @@ __attribute__((noinline)) void multiply(const float* rows, int64_t stride, const
     for (int v = 0; v < kVectors; ++v) tokens[v] = load(panel + v * kLanes);
 #pragma GCC unroll 6
     for (int r = 0; r < kRows; ++r) {
-      const Vec weight = splat(rows[r * stride]);
+      const Vec weight = Lane::broadcast(rows + r * stride);
 #pragma GCC unroll 4
-      for (int v = 0; v < kVectors; ++v) sums[r][v] = fma(weight, tokens[v], sums[r][v]);
+      for (int v = 0; v < kVectors; ++v) sums[r][v] = Lane::multiply_add(weight, tokens[v], sums[r][v]);
     }
     panel += kPanel, ++rows;
     asm("" : "+r"(rows));  // or GCC keeps an address for each row of each step, and runs out of registers
@@ -119,29 +120,31 @@ __attribute__((noinline)) void multiply(const float* rows, int64_t stride, const
   }
 }
 
-template <int kVectors = kPanelVectors>
+template <class Lane, int kVectors = kPanelVectors>
 OPFUSE_INLINE auto multiply_for(int64_t tokens) {
   if constexpr (kVectors > 1) {
-    if (tokens <= (kVectors - 1) * kLanes) return multiply_for<kVectors - 1>(tokens);
+    if (tokens <= (kVectors - 1) * kLanes) return multiply_for<Lane, kVectors - 1>(tokens);
   }
-  return &multiply<kVectors>;
+  return &multiply<Lane, kVectors>;
 }
 
-template <class T>
+template <class Lane, class T>
 void project_panels(const Tile& tile, int64_t out_stride, bool adds, const float* packed, int64_t depth, const T* weight) {
   alignas(kLine) float copy[kRows * kRowStride];
   const int64_t panels = (tile.tokens + kPanel - 1) / kPanel, rows_per_panel = (kRows + panels - 1) / panels;
-  // Rows that lie a multiple of 2 KiB apart would push each other out of L1.
-  const bool in_place = sizeof(T) == 4 && (depth % 512 || panels == 1);
-  for (int64_t begin = 0; begin < depth; begin += kDepth) {
-    const int64_t count = smaller(kDepth, depth - begin);
+  constexpr int64_t kValues = Lane::kValues, kLaneBytes = kValues * sizeof(T);
+  const int64_t steps = lanes_for<Lane>(depth);
+  // An odd row would share its last pair with the next. Rows a multiple of 2 KiB apart would push each other out of L1.
+  const bool in_place = kLaneBytes == 4 && depth % kValues == 0 && (steps % 512 || panels == 1);
+  for (int64_t begin = 0; begin < depth; begin += kDepth * kValues) {
+    const int64_t count = smaller(kDepth * kValues, depth - begin);
     for (int64_t first = 0; first < tile.classes; first += kRows) {
       const float* rows = reinterpret_cast<const float*>(weight + first * depth + begin);
-      int64_t stride = depth;
+      int64_t stride = steps;
       if (!in_place || first + kRows > tile.classes) {
         rows = copy, stride = kRowStride;
         for (int r = 0; r < kRows; ++r) {
-          widen_row(weight + smaller(first + r, tile.classes - 1) * depth + begin, copy + r * stride, count);
+          Lane::copy_row(weight + smaller(first + r, tile.classes - 1) * depth + begin, copy + r * stride, count);
         }
       }
       // After the last rows come the first ones again, further along, or else the next tile's.
@@ -150,9 +153,10 @@ void project_panels(const Tile& tile, int64_t out_stride, bool adds, const float
                                                         : tile.classes * depth;
       for (int64_t token = 0, row = 0; token < tile.tokens; token += kPanel, row += rows_per_panel) {
         const Upcoming upcoming(reinterpret_cast<uintptr_t>(weight) + (next + row * depth) * sizeof(T), depth * sizeof(T),
-                                smaller(rows_per_panel, kRows - row), sizeof(T));
+                                smaller(rows_per_panel, kRows - row), kLaneBytes);
         const Target out{tile.logits + first * out_stride + token, out_stride, smaller(kRows, tile.classes - first), adds || begin};
-        multiply_for(tile.tokens - token)(rows, stride, packed + token * depth + begin * kPanel, count, out, upcoming);
+        const float* panel = packed + token * steps + begin / kValues * kPanel;
+        multiply_for<Lane>(tile.tokens - token)(rows, stride, panel, lanes_for<Lane>(count), out, upcoming);
       }
     }
   }
@@ -188,7 +192,7 @@ void project_dots(const Tile& tile, const float* input, int64_t depth, const T* 
   }
 }
 
-template <class T>
+template <class Lane, class T>
 void project(const Tile& tile, const float* packed, int64_t depth, const void* weights, const void* biases) {
   const T *weight = static_cast<const T*>(weights), *bias = static_cast<const T*>(biases);
   switch (tile.tokens) {
@@ -196,7 +200,7 @@ void project(const Tile& tile, const float* packed, int64_t depth, const void* w
     case 2: project_dots<2>(tile, packed, depth, weight); break;
     case 3: project_dots<3>(tile, packed, depth, weight); break;
     case kFewTokens: project_dots<kFewTokens>(tile, packed, depth, weight); break;
-    default: project_panels(tile, kTileTokens, /*adds=*/false, packed, depth, weight);
+    default: project_panels<Lane>(tile, kTileTokens, /*adds=*/false, packed, depth, weight);
   }
   if (!bias && depth) return;
   for (int64_t c = 0; c < tile.classes; ++c) {
@@ -210,11 +214,20 @@ void project(const Tile& tile, const float* packed, int64_t depth, const void* w
 
 template <class T>
 void accumulate(const Tile& tile, int64_t stride, const float* packed, int64_t depth, const void* weight) {
-  project_panels(tile, stride, /*adds=*/true, packed, depth, static_cast<const T*>(weight));
+  project_panels<Singles>(tile, stride, /*adds=*/true, packed, depth, static_cast<const T*>(weight));
+}
+
+template <auto with_pairs, auto with_singles, class... Arguments>
+void either(Arguments... arguments) {
+  (has_pairs() ? with_pairs : with_singles)(arguments...);
 }
 
 template <class T>
-constexpr MatrixLoops kLoops = {pack<T>, pack_columns<T>, project<T>, accumulate<T>};
+constexpr MatrixLoops kLoops = {pack<Singles, T>, pack_columns<T>, project<Singles, T>, accumulate<T>};
+
+template <>
+constexpr MatrixLoops kLoops<BFloat> = {either<pack<Pairs, BFloat>, pack<Singles, BFloat>>, pack_columns<BFloat>,
+                                        either<project<Pairs, BFloat>, project<Singles, BFloat>>, accumulate<BFloat>};
 
 }  // namespace
 

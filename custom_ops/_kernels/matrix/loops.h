@@ -17,10 +17,11 @@ struct Tile {
 };
 
 struct MatrixLoops {
-  // Lays out one tile's tokens for `project`, in at most packed_size(tokens, depth) floats.
+  // Lays out one tile's tokens for the same dtype's `project`, in at most packed_size(tokens, depth) floats.
   void (*pack)(const void* input, int64_t tokens, int64_t depth, float* packed);
   // The same for a matrix that is stored transposed: `depth` rows, `stride` apart, of `lanes` values each.
   // Its tile must have kMinLanes tokens or more, of which those beyond `lanes` are zero.
+  // The result is float32 whatever the matrix's dtype: it suits `accumulate`, and float32's `project`.
   void (*pack_columns)(const void* matrix, int64_t stride, int64_t lanes, int64_t depth, float* packed);
   // logits = weight * input + bias. `weight` and `bias`, which may be null, start at the tile's first class.
   void (*project)(const Tile& tile, const float* packed, int64_t depth, const void* weight, const void* bias);

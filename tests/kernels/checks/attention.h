@@ -9,9 +9,12 @@ struct OneThread {
 };
 
 // Two heads share the keys. With `masked`, there is a cap, a bias, a causal mask, and a mask that hides the first keys.
-void check_attention_of(DType dtype, int64_t queries, int64_t keys, int64_t size, int64_t value_size, bool masked) {
+// With `infinite`, the second key and the last value start with an infinity.
+void check_attention_of(DType dtype, int64_t queries, int64_t keys, int64_t size, int64_t value_size, bool masked,
+                        bool infinite = false) {
   Buffer q(dtype, 2 * queries * size), k(dtype, keys * size), v(dtype, keys * value_size), bias(dtype, queries * keys);
   Buffer y(dtype, 2 * queries * value_size);
+  if (infinite) k.set_bfloat16(size, INFINITY), v.set_bfloat16((keys - 1) * value_size, INFINITY);
   std::vector<char> seen(keys);
   for (int64_t j = 0; j < keys; ++j) seen[j] = j >= keys / 2;
   const auto matrices = [&](Buffer& buffer, int64_t head_stride, int64_t row_stride) {
@@ -43,19 +46,24 @@ void check_attention_of(DType dtype, int64_t queries, int64_t keys, int64_t size
       sum += weight;
     }
     for (int64_t d = 0; d < value_size; ++d) {
-      expect(std::abs(y[row * value_size + d] - (sum ? weighted[d] / sum : 0)) < tolerance, "attention", dtype, queries);
+      const double got = y[row * value_size + d], want = sum ? weighted[d] / sum : 0;
+      expect(std::abs(got - want) < tolerance || same(got, want), "attention", dtype, queries);
     }
   }
 }
 
 void check_attention() {
+  for (int64_t keys : {16, 67}) check_attention_of(DType::kBFloat16, 9, keys, 5, 3, /*masked=*/false, /*infinite=*/true);
   for (bool masked : {false, true}) {
     for (DType dtype : kFloatTypes) {
       check_attention_of(dtype, 2, 150, 5, 3, masked);
       check_attention_of(dtype, 21, 7, 17, 9, masked);
     }
     check_attention_of(DType::kFloat32, 1, 200, 32, 80, masked);
-    check_attention_of(DType::kFloat32, 110, 140, 4, 6, masked);
-    check_attention_of(DType::kFloat32, 64, 80, 16, 16, masked);  // read in place
+    for (DType dtype : {DType::kFloat32, DType::kBFloat16}) {
+      check_attention_of(dtype, 110, 141, 4, 6, masked);
+      check_attention_of(dtype, 64, 80, 16, 16, masked);  // read in place
+    }
+    check_attention_of(DType::kBFloat16, 40, 64, 3, 1, masked);
   }
 }

@@ -1,8 +1,10 @@
 #include "_kernels/matrix/loops.h"
 #include "checking.h"
 
-void check_head(DType dtype, int64_t tokens, int64_t depth, int64_t classes, bool biased) {
+// With `infinite`, the second token and the second class start with an infinity, which must not reach the first.
+void check_head(DType dtype, int64_t tokens, int64_t depth, int64_t classes, bool biased, bool infinite = false) {
   Buffer input(dtype, tokens * depth), weight(dtype, classes * depth), bias(dtype, classes);
+  if (infinite) input.set_bfloat16(depth, INFINITY), weight.set_bfloat16(depth, -INFINITY);
   std::vector<float> packed(packed_size(tokens, depth)), logits(kTileClasses * kTileTokens);
   const Tile tile{logits.data(), classes, tokens};
   loops_for<MatrixLoops>(dtype).pack(input.data(), tokens, depth, packed.data());
@@ -15,9 +17,32 @@ void check_head(DType dtype, int64_t tokens, int64_t depth, int64_t classes, boo
         exact += term;
         size += std::abs(term);
       }
-      expect(std::abs(logits[c * kTileTokens + t] - exact) <= 1e-6 * size, "project", dtype, tokens);
+      const float got = logits[c * kTileTokens + t];
+      expect(std::isfinite(exact) ? std::abs(got - exact) <= 1e-6 * size : same(got, exact), "project", dtype, tokens);
     }
   }
+}
+
+// The logit of kMinLanes equal tokens and one class, in bfloat16.
+float logit_of(std::vector<float> token, std::vector<float> row) {
+  const int64_t depth = row.size();
+  Buffer input(DType::kBFloat16, kMinLanes * depth), weight(DType::kBFloat16, depth);
+  for (int64_t i = 0; i < kMinLanes * depth; ++i) input.set_bfloat16(i, token[i % depth]);
+  for (int64_t k = 0; k < depth; ++k) weight.set_bfloat16(k, row[k]);
+  std::vector<float> packed(packed_size(kMinLanes, depth)), logits(kTileClasses * kTileTokens);
+  const MatrixLoops& loops = loops_for<MatrixLoops>(DType::kBFloat16);
+  loops.pack(input.data(), kMinLanes, depth, packed.data());
+  loops.project({logits.data(), 1, kMinLanes}, packed.data(), depth, weight.data(), nullptr);
+  return logits[0];
+}
+
+void check_pairs() {
+  for (int64_t depth : {1, 21, 22, 1538, 1539}) check_head(DType::kBFloat16, 7, depth, 13, false, /*infinite=*/true);
+  // Only the dot products take a subnormal as zero, so this also shows that they ran.
+  expect(logit_of({0x1p-130f}, {0x1p100f}) == (uses_bfloat16_dots() ? 0 : 0x1p-30f), "a subnormal", DType::kBFloat16, 0);
+  // As floats, these pairs are a subnormal and a signalling NaN.
+  expect(logit_of({3, 0}, {5, 0}) == 15, "a pair", DType::kBFloat16, 0);
+  expect(logit_of({3, INFINITY}, {5, INFINITY}) == INFINITY, "a pair", DType::kBFloat16, 1);
 }
 
 // The gradient's products: a tile of rows by the columns of a matrix.
@@ -53,6 +78,7 @@ void check_accumulate(int64_t rows, int64_t depth) {
 }
 
 void check_matrix() {
+  check_pairs();
   for (int64_t depth : {1, 20, 131, 771}) check_accumulate(7, depth);
   for (DType dtype : kFloatTypes) {
     for (int64_t tokens : {1, 2, 3, 4, 5, 9, 17, 33, 50}) {
