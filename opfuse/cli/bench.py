@@ -43,12 +43,20 @@ def _peaks(
 ) -> list[tuple[int, ...]]:
     """Each model's peaks in three processes, or two if time is up. Only one that needs opfuse pays for it."""
     has_bfloat16 = any(array.dtype.kind == "V" for array in arrays.flattened(feed).values())
-    stock = [not (has_bfloat16 or io.is_text(m) or DOMAIN in io.load(m).opset_imports) for m in models]
+    stock = [not (has_bfloat16 or DOMAIN in io.load(m).opset_imports) for m in models]
     deadline = time.perf_counter() + seconds
     rounds: list[list[int]] = []
     while len(rounds) < (3 if time.perf_counter() < deadline else 2):
         rounds.append([peak_bytes(m, feed, threads, each) for m, each in zip(models, stock, strict=True)])
     return list(zip(*rounds, strict=True))
+
+
+def _in_binary(model: Path, copy: Path) -> Path:
+    """Reading text imports onnx, which would count as the model's memory."""
+    if not io.is_text(model):
+        return model
+    io.serialize(io.load(model)).save(copy)
+    return copy
 
 
 def describe_speed(speed: Ratio) -> str:
@@ -82,6 +90,7 @@ def run_bench(
         feed = _inputs(original, sizes, given)
         if fused is None:
             opfuse.optimize(original, verify=False).save(fused := Path(folder, "fused.onnx"))
+        original, fused = _in_binary(original, Path(folder, "a.onnx")), _in_binary(fused, Path(folder, "b.onnx"))
         progress.step("Timing both models")
         timing = _timing(original, fused, feed, threads, seconds)
         progress.step("Measuring memory")

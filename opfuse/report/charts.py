@@ -61,5 +61,4 @@ def render(shares: Shares) -> str:
             for each in shares.main_operators()
         )
         + f"<p>{tag('small', shares.method())}</p>"
-        + tag("p", shares.bound())
     )

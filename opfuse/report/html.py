@@ -83,7 +83,7 @@ def _what_was_fused(report: Findings) -> str:
 
 def _handed_back(shares: Shares) -> list[str]:
     count = sum(block.count for block in shares.blocks if block.handed_back)
-    line = f"On a CPU, the session runs {count} of them as plain nodes, since ONNX Runtime does better."
+    line = f"On a CPU, the session runs {count} of the fused nodes as plain nodes, since ONNX Runtime does better."
     return [line] if count else []
 
 
@@ -120,7 +120,7 @@ def render(report: Findings, profile: Shares | str = "") -> str:
         "Try next": _next_steps(report, shares),
     }
     chapters = {
-        "Where the result's time goes": charts.render(shares) if shares else "",
+        "Where the result's time goes": charts.render(shares) + tag("p", shares.bound()) if shares else "",
         "Notes": "".join(tag("p", note) for note in report.notes),
         "What was fused, rewrite by rewrite": _fusions(report),
         "Near misses": "".join(_misses(each) for each in report.grouped_misses() if not each[0].lookalike),

@@ -107,6 +107,14 @@ def test_bench(cli):
     assert (done.status, "x [7, 3, 4]" in done.out, "of the memory" in done.out) == (0, True, True)
 
 
+def test_bench_measures_a_text_model_as_it_does_a_binary_one(cli, monkeypatch):
+    measured = set()
+    monkeypatch.setattr(bench, "peak_bytes", lambda path, _, __, stock: measured.add((path.suffix, stock)) or 0)
+    onnx.save(onnx.load("model.onnx"), "model.onnxtxt")
+    assert cli("bench", "model.onnxtxt", "model.onnx", "--seconds", "0").status == 0
+    assert measured == {(".onnx", True)}
+
+
 def test_bench_finds_a_size_that_the_model_takes(cli, monkeypatch):
     monkeypatch.setattr(bench, "peak_bytes", lambda *_: 0)
     text = "(float[B, S] x) => (float[B, S] y) { n = Shape<start = 1>(x) p = Slice(table, zero, n) y = Add(x, p) }"
