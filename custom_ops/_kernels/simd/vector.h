@@ -268,9 +268,22 @@ OPFUSE_INLINE void transform(T* target, int64_t count, bool bypass_cache, Comput
   if (bypass_cache) {
     i = -reinterpret_cast<uintptr_t>(target) / sizeof(T) % kLanes;
     if (i) first(i);
-    for (; i + kLanes <= count; i += kLanes) {
-      stream(target + i, compute([=](auto* source) { return prefetch_in_streams(source + i, bytes_ahead), load(source + i); }));
+    // A load waits for a recent store that has the same place in its page, and allocators often put a target
+    // a few lines further into its page than its source. Storing in runs makes it wait once a run, and not once a vector.
+    constexpr int kRun = 8;
+    for (; i + kRun * kLanes <= count; i += kRun * kLanes) {
+      Vec results[kRun];
+#pragma GCC unroll 8
+      for (int k = 0; k < kRun; ++k) {
+        results[k] = compute([=](auto* source) {
+          if (k * kLanes * sizeof *source % 64 == 0) prefetch_in_streams(source + i + k * kLanes, bytes_ahead);
+          return load(source + i + k * kLanes);
+        });
+      }
+#pragma GCC unroll 8
+      for (int k = 0; k < kRun; ++k) stream(target + i + k * kLanes, results[k]);
     }
+    for (; i + kLanes <= count; i += kLanes) stream(target + i, at(i));
   } else {
 #pragma GCC unroll 4
     for (; i + kLanes <= count; i += kLanes) store(target + i, at(i));
