@@ -90,7 +90,10 @@ def run_bench(
         feed = _inputs(original, sizes, given)
         if fused is None:
             opfuse.optimize(original, verify=False).save(fused := Path(folder, "fused.onnx"))
-        original, fused = _in_binary(original, Path(folder, "a.onnx")), _in_binary(fused, Path(folder, "b.onnx"))
+        original, fused = (
+            _in_binary(original, Path(folder, "a.onnx")),
+            _in_binary(fused, Path(folder, "b.onnx")),
+        )
         progress.step("Timing both models")
         timing = _timing(original, fused, feed, threads, seconds)
         progress.step("Measuring memory")

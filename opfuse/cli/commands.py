@@ -175,7 +175,9 @@ def bench(
     dim: Sizes = None,
     threads: Annotated[int, typer.Option(min=0, help="Threads per session; 0 is ONNX Runtime's choice.")] = 0,
     inputs: Inputs = None,
-    seconds: Annotated[float, typer.Option(min=0, help="Start no round after this long. Four always run.")] = 10,
+    seconds: Annotated[
+        float, typer.Option(min=0, help="Start no round after this long. Four always run.")
+    ] = 10,
     plugin: Plugins = None,
 ) -> None:
     """Time a model against its fused form, in turns, and measure the peak memory of each.

@@ -109,7 +109,9 @@ def test_bench(cli):
 
 def test_bench_measures_a_text_model_as_it_does_a_binary_one(cli, monkeypatch):
     measured = set()
-    monkeypatch.setattr(bench, "peak_bytes", lambda path, _, __, stock: measured.add((path.suffix, stock)) or 0)
+    monkeypatch.setattr(
+        bench, "peak_bytes", lambda path, _, __, stock: measured.add((path.suffix, stock)) or 0
+    )
     onnx.save(onnx.load("model.onnx"), "model.onnxtxt")
     assert cli("bench", "model.onnxtxt", "model.onnx", "--seconds", "0").status == 0
     assert measured == {(".onnx", True)}
