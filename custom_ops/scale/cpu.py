@@ -22,6 +22,7 @@ _NORMALISED = _with_casts(
     op.Div(Var("x"), _with_casts(_DEVIATION))
     | op.Mul(Var("x"), op.Div(Var("one"), _DEVIATION) | op.Reciprocal(_DEVIATION))
 )
+_QUANTISED_PRODUCT = op.Cast(op.MatMulInteger())
 
 
 def _past_constant_arithmetic(value: ir.Value) -> ir.Value | None:
@@ -34,7 +35,7 @@ def objection(fused: FusedNode) -> str | None:
     x, operands = graphs.operand(fused.node, 0), fused.inputs[1:]
     if _NORMALISED.first(x):
         return "ONNX Runtime makes one LayerNormalization of this and the nodes before it"
-    if op.Cast(op.MatMulInteger()).first(x):
+    if _QUANTISED_PRODUCT.first(x):
         return "ONNX Runtime makes one quantised product of this and the MatMulInteger before it"
     if all(each is None or facts_of(each).constant for each in operands):
         source = views.origin(x, _past_constant_arithmetic)

@@ -1,5 +1,7 @@
 """The command line. Commands import the compiler only when they run, so that `--help` is instant."""
 
+import atexit
+import gc
 import logging
 import sys
 import traceback
@@ -24,6 +26,7 @@ def report_error(error: BaseException, where: str = "") -> None:
 
 
 def main() -> None:
+    atexit.register(gc.freeze)  # or Python would take a large graph apart, only to exit
     warnings.showwarning = lambda message, *_, **__: complain(f"warning: {message}")
     if "--debug" not in sys.argv[1:]:
         logging.getLogger("onnx_ir").addHandler(logging.NullHandler())

@@ -193,7 +193,12 @@ def bench(
 def profile(
     model: Model,
     inputs: Inputs = None,
-    dim: Sizes = None,
+    dim: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--dim", metavar="NAME=N", help="A dimension's size in generated inputs; repeat for more."
+        ),
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the profile as JSON.")] = False,
     threads: Annotated[int, typer.Option(min=0, help="Threads to run on; 0 is ONNX Runtime's choice.")] = 0,
     report: ReportFile = None,

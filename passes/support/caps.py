@@ -9,8 +9,9 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from opfuse.core.expressions import parse
+from opfuse.core.expressions.expression import ROUNDINGS
 from opfuse.core.graph import graphs
-from opfuse.core.graph.facts import BFLOAT16, FLOAT16, FLOAT32, dtype_of, facts_of
+from opfuse.core.graph.facts import FLOAT32, dtype_of, facts_of
 from opfuse.core.operators.operator import FusedNode
 from opfuse.core.patterns import ANY, Match, Var, op, rows, views
 from opfuse.custom_ops._statistics.cap import Cap
@@ -18,7 +19,7 @@ from opfuse.custom_ops.elementwise import ELEMENTWISE
 
 # Beyond this, a factor could overflow or underflow in its new place.
 _MAX_FACTOR = 2.0**20
-_ROUNDINGS = {"ToFloat16": FLOAT16, "ToBFloat16": BFLOAT16}
+_ROUNDS_TO = {function: dtype for dtype, function in ROUNDINGS.items()}
 
 
 class Move(NamedTuple):
@@ -53,8 +54,8 @@ def _of_chain(step: Match) -> list[Move] | None:
         others = [term for term in each.operands if term != current]
         if len(others) != len(each.operands) - 1:
             return None
-        if each.function in _ROUNDINGS:
-            moves.append(Move("Cast", rounds_to=_ROUNDINGS[each.function]))
+        if each.function in _ROUNDS_TO:
+            moves.append(Move("Cast", rounds_to=_ROUNDS_TO[each.function]))
         elif each.function == "Tanh":
             moves.append(Move("Tanh"))
         elif each.function == "Mul" or (each.function == "Div" and each.operands[0] == current):

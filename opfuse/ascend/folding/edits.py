@@ -142,19 +142,7 @@ class Edits:
         return nodes
 
     def remove_dead(self, values: Iterable[ir.Value]) -> None:
-        """Remove those of the values that nothing reads, and what only they needed."""
-        pending = list(values)
-        while pending:
-            value = pending.pop()
-            node, graph = value.producer(), value.graph
-            if graph is None or graphs.is_used(value):
-                continue
-            if node is None:
-                if value.is_initializer() and not value.is_graph_input():
-                    del graph.initializers[value.name or ""]
-            elif node.graph is not None and not any(map(graphs.is_used, node.outputs)) and is_pure(node):
-                pending.extend(graphs.values_read(node))
-                graphs.remove(node, graph)
+        graphs.remove_dead(values, is_pure)
 
 
 def can_become_output(value: ir.Value, graph: ir.Graph) -> bool:

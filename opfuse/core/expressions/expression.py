@@ -13,13 +13,25 @@ import numpy.typing as npt
 import onnx_ir as ir
 
 from opfuse.core.expressions.functions import FUNCTIONS, NUMBER, SETTING, TRUTH
-from opfuse.core.graph.facts import BOOL, FLOAT_TYPES, INT32, INT64, UINT8, Array, dtype_name
+from opfuse.core.graph.facts import (
+    BFLOAT16,
+    BOOL,
+    FLOAT16,
+    FLOAT_TYPES,
+    INT32,
+    INT64,
+    UINT8,
+    Array,
+    dtype_name,
+)
 from opfuse.core.operators.operands import IllegalOperandsError, require
 
 MAX_INPUTS, MAX_STEPS, MAX_OUTPUTS = 32, 256, 16
 # Integers become float32 as they are read.
 INPUT_TYPES = (*FLOAT_TYPES, BOOL, UINT8, INT32, INT64)
 OUTPUT_TYPES = (*FLOAT_TYPES, BOOL)
+# The function that rounds to each narrow dtype.
+ROUNDINGS = {FLOAT16: "ToFloat16", BFLOAT16: "ToBFloat16"}
 
 _NAME = re.compile(r"[a-z][a-z0-9_]{0,31}")
 _LITERAL = re.compile(r"-?(inf|[0-9]{1,40}(\.[0-9]{1,40})?(e[-+]?[0-9]{1,3})?)|nan")

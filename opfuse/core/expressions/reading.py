@@ -6,13 +6,12 @@ import numpy as np
 import onnx_ir as ir
 
 from opfuse.core.building.builder import Builder
-from opfuse.core.expressions.expression import INPUT_TYPES, Expression, Port, Step, Term, parse
+from opfuse.core.expressions.expression import INPUT_TYPES, ROUNDINGS, Expression, Port, Step, Term, parse
 from opfuse.core.expressions.functions import FUNCTIONS, TRUTH
 from opfuse.core.graph import dims, graphs
 from opfuse.core.graph.facts import (
     BFLOAT16,
     BOOL,
-    FLOAT16,
     FLOAT32,
     FLOAT_TYPES,
     INT32,
@@ -31,7 +30,6 @@ _CASTS = "Cast", "CastLike"
 _FOLDED = {"Sum": "Add", "Min": "Min", "Max": "Max"}
 _OWN_NAMES = {"GeluTanh", "ToBool", "ToFloat", "ToFloat16", "ToBFloat16"}
 OP_TYPES = frozenset({*FUNCTIONS, *_FOLDED, *_CASTS, "Identity"} - _OWN_NAMES)
-_ROUNDINGS = {FLOAT16: "ToFloat16", BFLOAT16: "ToBFloat16"}
 _EXACT_INTEGERS = 2**24
 
 
@@ -125,7 +123,7 @@ class _Reader:
         if dtype == BOOL:
             return self._step("ToBool", name)
         return (
-            self._step(_ROUNDINGS[dtype], name) if dtype in _ROUNDINGS and dtype != dtype_of(source) else name
+            self._step(ROUNDINGS[dtype], name) if dtype in ROUNDINGS and dtype != dtype_of(source) else name
         )
 
     def _bound(self, clip: ir.Node, index: int, name: str) -> Term:

@@ -4,7 +4,7 @@ These run dozens of times for each node, so they read onnx-ir's fields where a p
 """
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import onnx_ir as ir
 
@@ -189,3 +189,26 @@ def remove(node: ir.Node, graph: ir.Graph) -> None:
     disconnect(node)
     node.graph = None
     graph._nodes.remove(node)
+
+
+def remove_dead(
+    values: Iterable[ir.Value], is_pure: Callable[[ir.Node], bool]
+) -> dict[ir.Node, list[ir.Value]]:
+    """Remove those of the values that nothing reads, and the pure nodes that only they needed.
+
+    Gives each removed node with the values that it read.
+    """
+    removed, pending = {}, list(values)
+    while pending:
+        value = pending.pop()
+        node, graph = value.producer(), value.graph
+        if graph is None or is_used(value):
+            continue
+        if node is None:
+            if value.is_initializer() and not value.is_graph_input():
+                del graph.initializers[value.name or ""]
+        elif node.graph is not None and not any(map(is_used, node.outputs)) and is_pure(node):
+            removed[node] = list(values_read(node))
+            pending.extend(removed[node])
+            remove(node, graph)
+    return removed

@@ -183,20 +183,7 @@ class Editor:
 
     def remove_dead(self, pending: list[ir.Value]) -> dict[ir.Node, list[ir.Value]]:
         """Remove what only these values needed. What was dead before stays, and so does any foreign node."""
-        removed = {}
-        while pending:
-            value = pending.pop()
-            node, graph = value.producer(), value.graph
-            if graph is None or graphs.is_used(value):
-                continue
-            if node is None:
-                if value.is_initializer() and not value.is_graph_input():
-                    del graph.initializers[value.name or ""]
-            elif node.graph is not None and _is_pure(node) and not any(map(graphs.is_used, node.outputs)):
-                removed[node] = list(graphs.values_read(node))
-                pending.extend(removed[node])
-                graphs.remove(node, graph)
-        return removed
+        return graphs.remove_dead(pending, _is_pure)
 
 
 def _origins(builder: Builder) -> Iterator[provenance.Origin]:

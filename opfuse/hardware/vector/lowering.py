@@ -3,14 +3,13 @@
 import functools
 
 from opfuse.core.expressions import Expression, Port, Step
+from opfuse.core.expressions.expression import ROUNDINGS
 from opfuse.core.graph.facts import BFLOAT16, BOOL, FLOAT16, INT64
 from opfuse.core.operators.operands import require
 from opfuse.hardware.vector.arithmetic import Arithmetic, Truth
 from opfuse.hardware.vector.functions import LOWERINGS, to_bfloat16
 from opfuse.hardware.vector.program import BYTE, HALF, INPUT, Program, Value, allocate
 from opfuse.hardware.vector.units import Unit
-
-_ROUNDINGS = {FLOAT16: "ToFloat16", BFLOAT16: "ToBFloat16"}
 
 
 class _Lowering:
@@ -39,13 +38,13 @@ class _Lowering:
 
     def _output(self, index: int, port: Port) -> Value:
         step = self._steps.get(port.name)
-        is_rounded_alike = step is not None and step.function == _ROUNDINGS.get(port.dtype)
+        is_rounded_alike = step is not None and step.function == ROUNDINGS.get(port.dtype)
         value = self._value(step.reads[0] if step and is_rounded_alike else port.name)
         a = self._a
         a.part = f"output {index}"
         if isinstance(value, Truth):
             return a.cast(a.cast(a.number(value), HALF), BYTE)
-        if port.dtype in _ROUNDINGS:
+        if port.dtype in ROUNDINGS:
             return a.cast(value, HALF) if port.dtype == FLOAT16 else to_bfloat16(a, value)
         # The call that computes a float writes it straight into the output, if it has such a call to itself.
         is_input = any(call.result is value and call.function == INPUT for call in a.calls)
