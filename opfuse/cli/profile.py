@@ -45,13 +45,13 @@ def _show(profile: Profile) -> None:
         for each in profile.main_operators()
     ]
     show_table(("Operator", "Nodes", "ms", "Share", *map(str.capitalize, STATUSES)), operators, numeric=True)
-    reasons = list(dict.fromkeys(each.reason for each in profile.blocks if each.reason))
+    reasons = list(dict.fromkeys(each.why for each in profile.blocks if each.why))
     blocks = [
         (
             each.kind,
             each.extent,
             *time(each.seconds),
-            f"{each.status} ({reasons.index(each.reason) + 1})" if each.reason else each.status,
+            f"{each.status} ({reasons.index(each.why) + 1})" if each.why else each.status,
         )
         for each in profile.blocks
     ]

@@ -30,7 +30,7 @@ def _row(shares: Shares, name: str, aside: str, parts: Mapping[str, float], why:
 
 
 def _block(shares: Shares, block: Block) -> str:
-    why = sentence(block.reason) + (f". To fuse: {block.hint}" if block.hint else "")
+    why = sentence(block.why) + (f". To fuse: {block.hint}" if block.hint else "")
     return _row(
         shares, sentence(block.kind), f"{block.status}, {block.extent}", {block.status: block.seconds}, why
     )

@@ -14,6 +14,7 @@ NOTABLE = 0.02
 # Smaller shares are shown together.
 VISIBLE = 0.005
 _UNEXPLAINED = " A run takes far longer than that, so the machine is busy or the model is tiny."
+_HANDED_BACK = "fused by opfuse optimize, but a CPU session runs it as plain nodes"
 _SHOWN_INPUTS, _SHOWN_OPERATORS = 4, 12
 
 
@@ -36,6 +37,11 @@ class Block:
     @property
     def extent(self) -> str:
         return counted(self.count, "node" if self.status == "not ours" else "site")
+
+    @property
+    def why(self) -> str:
+        """The reason, worded so that it agrees with a report in which the site is fused."""
+        return f"{_HANDED_BACK}: {self.reason}" if self.handed_back else self.reason
 
 
 @dataclass(frozen=True)

@@ -83,7 +83,13 @@ def test_a_node_that_the_session_hands_back_is_no_gain(is_fused):
     assert (profile.by_status["fused"], profile.max_speedup) == (0, 1)
     page = result.report.to_html(profile)
     assert "Expect no gain" in page
-    assert "the session runs 1 of them as plain nodes" in page
+    assert "the session runs 1 of the fused nodes as plain nodes" in page
+    assert "Fused by opfuse optimize, but a CPU session runs it as plain nodes: " in page
+
+
+def test_the_command_says_that_a_site_which_is_handed_back_is_fused_all_the_same(cli):
+    onnx.save(scaled_convolution(), "m.onnx")
+    assert "(1) fused by opfuse optimize, but a CPU session runs" in cli("profile", "m.onnx").out
 
 
 def test_sites_in_functions_and_subgraphs_are_found():
