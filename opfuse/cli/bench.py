@@ -11,7 +11,7 @@ import opfuse
 from opfuse.cli.files import reading
 from opfuse.cli.output import say, show_table, showing_progress
 from opfuse.core import io, progress
-from opfuse.core.graph.facts import Array
+from opfuse.core.graph.facts import BFLOAT16, Array
 from opfuse.core.inference import infer, interface
 from opfuse.core.io import arrays
 from opfuse.core.operators.operator import DOMAIN
@@ -38,12 +38,18 @@ def _timing(original: Path, fused: Path, feed: Mapping[str, Array], threads: int
     return compare_speed(partial(opened, original), partial(opened, fused), seconds)
 
 
+def _runs_in_stock(path: Path) -> bool:
+    """Stock ONNX Runtime cannot exchange bfloat16 with NumPy, in either direction."""
+    model = io.load(path)
+    has_bfloat16 = any(value.dtype == BFLOAT16 for value in (*model.graph.inputs, *model.graph.outputs))
+    return not has_bfloat16 and DOMAIN not in model.opset_imports
+
+
 def _peaks(
     models: Sequence[Path], feed: Mapping[str, Array], threads: int, seconds: float
 ) -> list[tuple[int, ...]]:
     """Each model's peaks in three processes, or two if time is up. Only one that needs opfuse pays for it."""
-    has_bfloat16 = any(array.dtype.kind == "V" for array in arrays.flattened(feed).values())
-    stock = [not (has_bfloat16 or DOMAIN in io.load(m).opset_imports) for m in models]
+    stock = list(map(_runs_in_stock, models))
     deadline = time.perf_counter() + seconds
     rounds: list[list[int]] = []
     while len(rounds) < (3 if time.perf_counter() < deadline else 2):

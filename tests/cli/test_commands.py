@@ -117,6 +117,20 @@ def test_bench_measures_a_text_model_as_it_does_a_binary_one(cli, monkeypatch):
     assert measured == {(".onnx", True)}
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "(float[N] x) => (bfloat16[N] y) { y = Cast<to = 16>(x) }",
+        "(bfloat16[N] x) => (float[N] y) { y = Cast<to = 1>(x) }",
+    ],
+)
+def test_bench_does_not_ask_stock_onnx_runtime_to_exchange_bfloat16(cli, monkeypatch, text):
+    stocks = set()
+    monkeypatch.setattr(bench, "peak_bytes", lambda *arguments: stocks.add(arguments[-1]) or 0)
+    onnx.save(model(text), "half.onnx")
+    assert (cli("bench", "half.onnx", "half.onnx", "--seconds", "0").status, stocks) == (0, {False})
+
+
 def test_bench_finds_a_size_that_the_model_takes(cli, monkeypatch):
     monkeypatch.setattr(bench, "peak_bytes", lambda *_: 0)
     text = "(float[B, S] x) => (float[B, S] y) { n = Shape<start = 1>(x) p = Slice(table, zero, n) y = Add(x, p) }"
