@@ -25,7 +25,7 @@ def profile_or_reason(model: Path, inputs: Mapping[str, Array] | None, may_run: 
         return "--no-verify runs no model"
     try:
         return opfuse.profile(model, inputs)
-    except OpfuseError as error:
+    except (OpfuseError, OSError) as error:  # the model is written by now, so its report must be too
         return str(error)
 
 

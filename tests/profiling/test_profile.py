@@ -220,5 +220,15 @@ def test_the_report_opens_with_a_summary_and_has_a_profile_or_says_why_not(cli, 
     assert all(each in opening for each in ("<h1>m.onnx", "1 Scale.", "erified: ", "Try next"))
 
 
+def test_the_report_is_written_even_if_the_profiler_has_no_room(cli, monkeypatch):
+    def full(*_):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(tracing, "Tracer", full)
+    onnx.save(affine_model(), "m.onnx")
+    assert cli("optimize", "m.onnx", "-o", "f.onnx", "--report", "r.html").status == 0
+    assert "Not profiled: No space left" in Path("r.html").read_text()
+
+
 def test_every_pass_and_operator_has_one_of_the_same_kinds():
     assert set(map(kinds.of_rule, RULES)) == set(map(kinds.of_operator, OPERATORS))
