@@ -24,6 +24,7 @@ from opfuse.cli.options import (
     Sizes,
     Skip,
     Target,
+    Threads,
     parse_dims,
     parse_sizes,
 )
@@ -173,7 +174,7 @@ def bench(
     original: Original,
     fused: Annotated[Path | None, FUSED] = None,
     dim: Sizes = None,
-    threads: Annotated[int, typer.Option(min=0, help="Threads per session; 0 is ONNX Runtime's choice.")] = 0,
+    threads: Threads = 0,
     inputs: Inputs = None,
     seconds: Annotated[
         float, typer.Option(min=0, help="Start no round after this long. Four always run.")
@@ -200,7 +201,7 @@ def profile(
         ),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the profile as JSON.")] = False,
-    threads: Annotated[int, typer.Option(min=0, help="Threads to run on; 0 is ONNX Runtime's choice.")] = 0,
+    threads: Threads = 0,
     report: ReportFile = None,
     plugin: Plugins = None,
 ) -> None:

@@ -34,6 +34,9 @@ Sizes = Annotated[
     list[str] | None, typer.Option("--dim", metavar="NAME=N", help="Fix an input dimension; repeat for more.")
 ]
 Inputs = Annotated[Path | None, typer.Option(metavar="IN.npz", help="Use these inputs, not generated ones.")]
+Threads = Annotated[
+    int, typer.Option(min=0, max=4096, help="Threads per session; 0 is ONNX Runtime's choice.")
+]
 NoVerify = Annotated[bool, typer.Option("--no-verify", help="Do not run and compare the models.")]
 Rtol = Annotated[
     float | None, typer.Option(min=0, metavar="R", help="The relative tolerance, in place of opfuse's own.")

@@ -26,7 +26,6 @@ def run(source, feed, folder, threads=2):
 @pytest.mark.parametrize(
     ("rows", "classes", "dtype", "skip"),
     [
-        (0, 7, FLOAT32, []),
         (300, 33, FLOAT16, []),
         (3, 40001, FLOAT32, ["elementwise"]),
         (129, 33001, FLOAT32, []),
@@ -49,6 +48,13 @@ def test_one_node_gives_statistics_and_softmax(tmp_path, rows, classes, dtype, s
     assert "OnlineMaxSumAndSoftmax" in ran
     for got, want in zip(again, outputs, strict=True):
         np.testing.assert_array_equal(got, want)
+
+
+def test_no_rows_give_empty_results(tmp_path):
+    fused = opfuse.optimize(sites.decomposed_loss(7, FLOAT32, softmax=True), verify=False).model
+    outputs, ran = run(fused, {"logits": normal(0, 7), "labels": labels(7, 0)}, tmp_path)
+    assert "OnlineMaxSumAndSoftmax" in ran
+    assert [each.shape for each in outputs] == [(0,), (0, 7)]
 
 
 def test_only_a_softmax_of_the_same_logits_and_statistics_moves(tmp_path):
