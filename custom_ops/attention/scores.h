@@ -13,7 +13,7 @@ constexpr float kLowest = -3.40282347e38f;
 
 // exp(x), for x of 0 or less. Below -88 it is exactly 0, while subnormals are flushed.
 OPFUSE_INLINE Vec weight_of(Vec x) {
-#if defined(__AVX512DQ__)
+#if defined(OPFUSE_REAL_AVX512)
   const Vec power = x * kLog2e, f = _mm512_reduce_ps(power, _MM_FROUND_TO_NEG_INF);
   // A minimax fit of 2^f from 0 to 1, with a relative error below 1e-7.
   Vec p = fma(splat(0.00186712982f), f, splat(0.00901703071f));

@@ -23,7 +23,7 @@ OPFUSE_INLINE Vec exp2_fraction(Vec f) {
 OPFUSE_INLINE Vec power_of_two(Vec rounded) { return bit_cast<Vec>(bit_cast<Bits>(rounded) << 23); }
 
 OPFUSE_INLINE Vec times_power_of_two(Vec x, Vec n) {
-#if defined(__AVX512F__)
+#if defined(OPFUSE_REAL_AVX512)
   return _mm512_scalef_ps(x, n);
 #else
   // 2^n itself may not be a float, so it is applied in two halves.
@@ -42,7 +42,7 @@ alignas(64) constexpr float kPowers[32] = {
 
 // total + exp(x), for x below 88 or NaN. Terms below 2^-126, and so -inf, add exactly nothing.
 OPFUSE_INLINE Vec add_exp(Vec total, Vec x) {
-#if defined(__AVX512F__)
+#if defined(OPFUSE_REAL_AVX512)
   // Two registers hold a table, so n moves in steps of 1/32, and a parabola is within 6e-8 of 2^f.
   constexpr float kFineRounder = 0x1.8p18f;
   const __mmask16 counts = _mm512_cmp_ps_mask(x, splat(-87.3f), _CMP_NLT_UQ);

@@ -15,6 +15,11 @@
 
 #define OPFUSE_INLINE inline __attribute__((always_inline))
 
+// Tests emulate 16 lanes without the instructions, and -march=native gives the instructions to narrower builds too.
+#if defined(OPFUSE_AVX512) && defined(__AVX512DQ__)
+#define OPFUSE_REAL_AVX512
+#endif
+
 namespace opfuse::simd {
 namespace {
 
