@@ -5,8 +5,8 @@ BIN := $(VENV)/bin
 LARGE_MODEL := build/exports/distilgpt2-torchscript.onnx
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find custom_ops -name '*.cpp' -o -name '*.h' -o -name CMakeLists.txt)
 
-.PHONY: demo test test-shapes test-install test-sanitized test-oldest test-distributed test-pretrained lint clean
-.PHONY: bench bench-elementwise bench-training bench-scoring bench-sharding bench-models bench-optimizers bench-ascend
+.PHONY: demo test test-shapes test-install test-sanitized test-isas test-oldest test-distributed test-pretrained lint clean
+.PHONY: bench bench-bfloat16 bench-elementwise bench-training bench-scoring bench-sharding bench-models bench-optimizers bench-ascend
 
 demo: $(VENV)/.core
 	$(BIN)/opfuse demo -o opfuse-demo
@@ -22,6 +22,9 @@ test-install: $(VENV)/.test
 
 test-sanitized: $(VENV)/.test
 	$(BIN)/python -m pytest -q -m sanitized
+
+test-isas: $(VENV)/.test
+	$(BIN)/python -m pytest -q -m other_isas
 
 # The oldest ml_dtypes. It also imports 1.5 s sooner than 0.7, which adds up over many processes.
 OLD_DTYPES := build/old-dtypes
@@ -52,6 +55,9 @@ lint: $(VENV)/.lint
 
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/single_sites.py --chart docs/performance.svg
+
+bench-bfloat16: $(VENV)/.bench
+	$(BIN)/python benchmarks/narrow_products.py
 
 bench-elementwise: $(VENV)/.bench
 	$(BIN)/python benchmarks/elementwise.py

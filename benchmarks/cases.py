@@ -81,11 +81,11 @@ def head(rows: int, hidden: int, vocabulary: int, dtype: ir.DataType) -> Case:
     return Case(model, inputs, (lambda x, t, w: _mean_loss(x @ w, t)) if dtype == FLOAT32 else None, limit)
 
 
-def attention(batch: int, heads: int, length: int, size: int) -> Case:
-    inputs = {name: normal((batch, heads, length, size), FLOAT32) for name in ("query", "key", "value")}
+def attention(batch: int, heads: int, length: int, size: int, dtype: ir.DataType = FLOAT32) -> Case:
+    inputs = {name: normal((batch, heads, length, size), dtype) for name in ("query", "key", "value")}
     limit = partial(limits.multiply_add, 4 * batch * heads * length * length * size)
     return Case(
-        sites.attention(size), inputs, lambda q, k, v, _: scaled_dot_product_attention(q, k, v), limit
+        sites.attention(size, dtype), inputs, lambda q, k, v, _: scaled_dot_product_attention(q, k, v), limit
     )
 
 

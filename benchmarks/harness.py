@@ -87,8 +87,9 @@ def print_row(cells: Sequence[object]) -> None:
 def print_heading(columns: Sequence[str], threads: object) -> None:
     cpuinfo = Path("/proc/cpuinfo")
     found = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
+    dots = " with bfloat16 dot products" if library.uses_bfloat16_dots() else ""
     print(
-        f"{found[1] if found else platform.machine()}, {os.cpu_count()} cores, {library.instruction_set()}, "
+        f"{found[1] if found else platform.machine()}, {os.cpu_count()} cores, {library.instruction_set()}{dots}, "
         f"ONNX Runtime {ort.__version__}, {threads} threads\n"
     )
     print_row(columns)

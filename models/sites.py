@@ -80,9 +80,9 @@ def decomposed_loss(vocabulary: int, dtype: ir.DataType = FLOAT32, softmax: bool
     )
 
 
-def attention(head_size: int) -> onnx.ModelProto:
+def attention(head_size: int, dtype: ir.DataType = FLOAT32) -> onnx.ModelProto:
     """Unmasked attention on [batch, heads, sequence, head size]."""
-    tensor = _tensor(FLOAT32, ["B", "N", "S", head_size])
+    tensor = _tensor(dtype, ["B", "N", "S", head_size])
     return from_text(
         f"""({tensor} query, {tensor} key, {tensor} value) => ({tensor} y) {{
             columns = Transpose<perm = [0, 1, 3, 2]>(key)
@@ -91,5 +91,5 @@ def attention(head_size: int) -> onnx.ModelProto:
             weights = Softmax<axis = -1>(scores)
             y = MatMul(weights, value)
         }}""",
-        scale=np.array(head_size**-0.5, np.float32),
+        scale=np.array(head_size**-0.5, dtype.numpy()),
     )

@@ -74,6 +74,7 @@ def sanitized(tmp_path_factory):
     return build
 
 
+@pytest.mark.other_isas
 @on_x86
 def test_sse2(sanitized):
     assert output_of(sanitized()) == "sse2"
@@ -84,6 +85,7 @@ def test_avx2(sanitized):
     assert output_of(sanitized("-mavx2", "-mfma", "-mf16c")) == "avx2"
 
 
+@pytest.mark.other_isas
 @pytest.mark.skipif("avx2" not in CPU, reason="needs AVX2")
 def test_avx512_with_and_without_bfloat16_dots(sanitized):
     real = ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
@@ -96,6 +98,7 @@ def test_avx512_with_and_without_bfloat16_dots(sanitized):
     assert output_of(check, env={**os.environ, "BFLOAT16_DOTS": "1"}) == "avx512"
 
 
+@pytest.mark.other_isas
 def test_neon(tmp_path):
     compiler = "aarch64-linux-gnu-g++"
     require(compiler, "qemu-aarch64")
