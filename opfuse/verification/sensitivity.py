@@ -89,8 +89,8 @@ class NudgedOriginal:
 
         dtype = dtype_of(site) or ir.DataType.FLOAT
         wide = emit("Cast", exact, to=onnx.TensorProto.FLOAT)
-        # Like rounding, it moves equal values alike.
-        sign = emit("Tanh", emit("Mul", emit("Sin", emit("Mul", wide, number(12345.678))), number(100)))
+        # Like rounding, it moves equal values alike. A sine would leave 0 alone, which may be a rounded result too.
+        sign = emit("Tanh", emit("Mul", emit("Cos", emit("Mul", wide, number(12345.678))), number(100)))
         step = rounding_step(through or dtype)
         size = emit("Add", emit("Mul", emit("Abs", wide), number(step)), number(error))
         shift = emit("Mul", emit("Mul", sign, size), self._strength)

@@ -70,3 +70,11 @@ def test_a_node_with_several_results_gets_inputs_that_fit_together():
     result = opfuse.optimize(original, passes=["elementwise"])
     assert [len(node.output) for node in fused_nodes(result.model)] == [2]
     assert result.report.verification.status == "passed"
+
+
+def test_a_sigmoid_that_the_runtime_rounds_to_zero_passes():
+    original = model("(float[N, 64] x) => (float[N, 64] y) { a = Add(x, g) y = Sigmoid(a) }", g=normal(64))
+    feed = {"x": np.linspace(-25, -9, 32 * 64, dtype=np.float32).reshape(32, 64)}
+    result = opfuse.optimize(original, passes=["elementwise"], inputs=feed)
+    assert fused_nodes(result.model)
+    assert result.report.verification.status == "passed"
