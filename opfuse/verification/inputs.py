@@ -37,12 +37,14 @@ class Trial:
     uneven: bool = False
     # Whether a formula over unknown sizes is one size itself. Inside a model, such sizes are often equal.
     flat: bool = False
+    # How far uneven sizes lie apart. At 1, a sequence that is shifted by a token is as long as the batch.
+    step: int = 1
 
 
 # Tried in turn, until two sizes work. Convolutional networks need the larger ones.
 TRIALS = (
     Trial(2, spanning=True, uneven=True),
-    Trial(5, spanning=True, uneven=True),
+    Trial(5, spanning=True, uneven=True, step=2),
     Trial(2, spanning=True),
     Trial(5, spanning=True),
     Trial(2),
@@ -89,7 +91,7 @@ class _Sizes:
             return self._chosen.setdefault(dim, base + int(shifted[2] + shifted[3]))
         size = self._trial.size
         if self._trial.uneven:
-            size += len(self._chosen) % 3
+            size += len(self._chosen) % 3 * self._trial.step
         if axis == 0 and self._trial.size > 5:
             size = 2  # a batch stays small
         return self._chosen.setdefault(dim, size)

@@ -87,6 +87,21 @@ def test_a_site_in_a_branch_is_named(taken):
         opfuse.optimize(original)
 
 
+def test_a_shifted_sequence_is_not_always_as_long_as_the_batch():
+    def reshaped_to(sizes):
+        return model(
+            f"""(float[B, T] x) => (float[?, ?] y) {{
+                shifted = Slice(x, first, last, first)
+                b = Shape<end = 1>(shifted) t = Shape<start = 1>(shifted)
+                shape = Concat<axis = 0>({sizes}) y = Reshape(shifted, shape) }}""",
+            first=np.array([1]),
+            last=np.array([1000]),
+        )
+
+    with pytest.raises(opfuse.CheckFailedError):
+        opfuse.verify(reshaped_to("b, t"), reshaped_to("t, b"))
+
+
 def test_generated_inputs_vary_and_labels_span_their_range():
     loaded = io.load(opfuse.optimize(tiny_lm.build(), verify=False).model)
     infer(loaded)
