@@ -219,7 +219,10 @@ def test_the_manuals_examples_give_pytorchs_perplexity(cli):
     manual, names = (Path(__file__).parents[1] / "docs/scoring.md").read_text(), {}
     exec("".join(re.findall(r"```python\n(.*?)```", manual, re.DOTALL)), names)
     ids = torch.from_numpy(names["ids"])
-    assert names["perplexity"] == pytest.approx(module(ids, ids).exp().item(), rel=1e-5)
+    # In float32, PyTorch's own perplexity is off by 6e-6.
+    logits = module.lm.double()(ids).logits
+    loss = torch.nn.functional.cross_entropy(logits[0, :-1], ids[0, 1:])
+    assert names["perplexity"] == pytest.approx(loss.exp().item(), rel=1e-5)
     assert names["ranking"][0] == " Paris"
 
 
